@@ -13,7 +13,21 @@ from .compat.registration import LORAXS
 from .compat.wrapping import wrap_method
 from .patterns import MAX_PATTERN_CHARACTERS, find_first_match, reject_slow_patterns
 
-FORMAT_VERSION = 4
+FORMAT_VERSION = 5
+_ENCODER_SETTING_TYPES = {
+    "prompts": dict,
+    "default_prompt_name": str | None,
+    "max_seq_length": int | None,
+    "do_lower_case": bool,
+    "strip_text": bool,
+}
+# Embeddings of these formats may be stored, so they keep the preprocessing with which they were computed.
+_FORMAT_4_ENCODER_SETTINGS = {
+    "default_prompt_name": None,
+    "max_seq_length": None,
+    "do_lower_case": False,
+    "strip_text": True,
+}
 POOLING_MODES = ("mean", "cls", "lasttoken", "max")
 PROBLEM_TYPES = (None, "regression", "single_label_classification", "multi_label_classification")
 _MAX_ITEMS = {"rank_pattern": 2_000, "alpha_pattern": 2_000, "modules_to_save": 400, "layers_pattern": 400}
@@ -50,6 +64,8 @@ class LoraXSConfig(PeftConfig):
         pooling: How token states become one normalized feature vector, for a classifier's last layer or as an
             embedding. None keeps the architecture's own pooling.
         identity_layers: Square linear layers of the head that are fixed at the identity, and so are not saved.
+        encoder_settings: For embeddings: `prompts`, `default_prompt_name`, `max_seq_length`, `do_lower_case` and
+            `strip_text`. Those that it lacks come from the base checkpoint's sentence-transformers files.
         format_version: The file format, set by the library.
     """
 
@@ -73,12 +89,15 @@ class LoraXSConfig(PeftConfig):
     stop_token_ids: list[int] | None = None
     pooling: str | None = None
     identity_layers: list[str] | None = None
+    encoder_settings: dict[str, Any] | None = None
 
     def __post_init__(self) -> None:
         super().__post_init__()
         self.peft_type = LORAXS
         self.rank_pattern, self.alpha_pattern = self.rank_pattern or {}, self.alpha_pattern or {}
         self.validate_fields()
+        if self.format_version < 5 and self.task_type in (None, "FEATURE_EXTRACTION"):
+            self.encoder_settings = dict(_FORMAT_4_ENCODER_SETTINGS)
         self.format_version = FORMAT_VERSION  # the tensors tell their own format, and saving writes the newest
         if isinstance(self.target_modules, list | tuple):
             self.target_modules = set(self.target_modules)
@@ -139,6 +158,11 @@ class LoraXSConfig(PeftConfig):
         _require_value(
             _is_list_of(self.identity_layers, str), "identity_layers", self.identity_layers, "a list of names"
         )
+        is_valid = isinstance(self.encoder_settings, dict | None) and all(
+            isinstance(value, _ENCODER_SETTING_TYPES.get(name, ()))
+            for name, value in (self.encoder_settings or {}).items()
+        )
+        _require_value(is_valid, "encoder_settings", self.encoder_settings, f"a dict of {list(_ENCODER_SETTING_TYPES)}")
         self._validate_targets()
 
     def _validate_targets(self) -> None:

@@ -1,8 +1,8 @@
 """A mapping from names to adapter vectors."""
 
-import hashlib
 import os
-from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, MutableMapping
+from functools import partial
 from itertools import batched, chain
 from pathlib import Path
 from typing import Self
@@ -15,7 +15,7 @@ from ..checkpoint.vector_type import AdapterVector
 from ..config import LoraXSConfig
 from ..files import read_loraxs_adapter, write_adapter_files
 from ..mixed_batch.planning import BASE
-from . import keys, revisions
+from . import keys, progress, revisions
 from .attachment import attach_bank
 from .class_statistics import read_class_statistics, write_class_statistics
 from .entries import EntryCodec
@@ -23,15 +23,17 @@ from .records import (
     POOLED_KEYS,
     SCHEMA_KEYS,
     BankSettings,
+    Identity,
     RecordStore,
     Snapshot,
     Transaction,
+    build_record,
     decode_name,
     encode_name,
 )
 from .revisions import Revision, StoredEntry
 from .schema import DTYPES, BankSchema
-from .storage import BankLocation
+from .storage import BankError, BankLocation
 
 _PAGE_SIZE = 500
 _PAGE_BYTES = 8 << 20
@@ -46,10 +48,13 @@ class AdapterBank(MutableMapping[str, AdapterVector]):
     """
 
     def __init__(self, location: BankLocation, read_only: bool = False) -> None:
-        self._store = RecordStore(location, read_only)
-        self.path = self._store.location
+        self.store = RecordStore(location, read_only)
+        self.path = self.store.location
         self._location = self.path if isinstance(self.path, Path) else location  # with any password
-        self._load_schema()
+        self._codecs: dict[Identity, EntryCodec] = {}
+        self.store.accept_schema = self._accept_schema
+        self._load_schema(self.store.read_schema())
+        self._has_legacy_heads = self.settings.has_legacy_entries and bool(self.schema.shared.others)
 
     @classmethod
     def create(
@@ -74,12 +79,21 @@ class AdapterBank(MutableMapping[str, AdapterVector]):
     def open(cls, path: BankLocation, read_only: bool = False) -> Self:
         return cls(path, read_only)
 
-    def _load_schema(self) -> None:
-        self.schema = BankSchema.from_parts(*self._store.read_schema())
+    def _load_schema(self, parts: list[bytes]) -> Identity:
+        self.schema = BankSchema.from_parts(*parts)
         self.schema.build_config()  # rejects a newer adapter format
         self._codec, self.dtype = EntryCodec(self.schema), DTYPES[self.schema.dtype_name]
         self.vector_size, self.vector_bytes = self._codec.size, self._codec.vector_bytes
-        self._has_legacy_heads = self.settings.has_legacy_entries and bool(self.schema.shared.others)
+        identity = tuple(build_record(name, data).checksum for (_, name), data in zip(SCHEMA_KEYS, parts, strict=True))
+        self._codecs[identity] = self._codec
+        self.store.identity = identity
+        return identity
+
+    def _accept_schema(self, parts: list[bytes]) -> Identity:
+        """The only change that keeps the bank's meaning is that of `remove_pooled`, perhaps by another process."""
+        if parts != list(self.schema.clear_head().to_parts()):
+            raise BankError(f"{self.path} was replaced by a bank with another basis or config. Open it again.")
+        return self._load_schema(parts)
 
     @property
     def config(self) -> LoraXSConfig:
@@ -87,7 +101,7 @@ class AdapterBank(MutableMapping[str, AdapterVector]):
 
     @property
     def settings(self) -> BankSettings:
-        return self._store.read_settings()
+        return self.store.read_settings()
 
     def attach[Model: nn.Module](self, model: Model) -> PeftModel | Model:
         """Let `adapter_names=` take this bank's names, and return the model. A bare base model is wrapped first."""
@@ -97,24 +111,33 @@ class AdapterBank(MutableMapping[str, AdapterVector]):
 
     def get_many(self, names: Iterable[str]) -> dict[str, AdapterVector]:
         """Return the vectors of those names that exist, all as of one moment."""
-        return {name: self._codec.decode_entry(entry) for name, entry in self._read_entries(names).items()}
+        return self.get_versioned(names)[0]
 
     def get_versioned(self, names: Iterable[str]) -> tuple[dict[str, AdapterVector], dict[str, int | None]]:
         """As `get_many`, with each name's revision for `update_unchanged`. That of an absent name is None."""
-        entries = self._read_entries(names := list(names))
-        vectors = {name: self._codec.decode_entry(entry) for name, entry in entries.items()}
+        names = list(names)
+        entries, codec = self._read_entries(names)
+        vectors = {name: codec.decode_entry(entry) for name, entry in entries.items()}
         return vectors, {name: entries[name].revision if name in entries else None for name in names}
+
+    def find_absent_names(self, names: Iterable[str]) -> list[str]:
+        absent = []
+        for page in batched(map(encode_name, names), _PAGE_SIZE):
+            absent += self.store.run_read(partial(_find_absent_names, names=page), is_single_query=True)
+        return absent
 
     def labels(self, name: str) -> list[str] | None:
         """Return a classifier's class names, in the order of its logits."""
         return self[name].labels
 
-    def _read_entries(self, names: Iterable[str]) -> dict[str, StoredEntry]:
+    def _read_entries(self, names: Iterable[str]) -> tuple[dict[str, StoredEntry], EntryCodec]:
         encoded = {encode_name(name): name for name in names}
-        entries = self._store.run_read(
-            lambda snapshot: revisions.read_entries(snapshot, encoded, self._has_legacy_heads), is_single_query=True
-        )
-        return {encoded[key]: entry for key, entry in entries.items()}
+
+        def read_entries(snapshot: Snapshot) -> tuple[dict[str, StoredEntry], EntryCodec]:
+            entries = revisions.read_entries(snapshot, encoded, self._has_legacy_heads)
+            return {encoded[key]: entry for key, entry in entries.items()}, self._codecs[snapshot.identity]
+
+        return self.store.run_read(read_entries, is_single_query=True)
 
     # Writing
 
@@ -123,49 +146,45 @@ class AdapterBank(MutableMapping[str, AdapterVector]):
         source = items if isinstance(items, AdapterBank) else None
         if source is not None:
             self.schema.check_same_kind(source.schema)
-        with self._store.begin_write() as transaction:
+        with self.store.begin_write() as transaction:
             if source is not None:
                 self._write_entries(transaction, self._convert_entries(transaction, source))
             pairs = () if source is not None else items.items() if isinstance(items, Mapping) else items
             self._write_entries(transaction, self._encode_items(transaction, chain(pairs, named.items())))
 
-    def update_unchanged(
-        self,
-        vectors: Mapping[str, Tensor],
-        versions: dict[str, int | None],
-        progress: Mapping[str, str] | None = None,
-    ) -> list[str]:
+    def update_unchanged(self, vectors: Mapping[str, Tensor], versions: dict[str, int | None]) -> list[str]:
         """Write those entries that still have the given version, and return the names of the others.
 
-        `versions` is updated for those written. `progress` is stored in the same transaction: see `get_progress`.
+        `versions` is updated for those written.
         """
-        with self._store.begin_write() as transaction:
-            current = revisions.read_entries(transaction, list(map(encode_name, vectors)), False)
-            actual = {decode_name(name): entry.revision for name, entry in current.items()}
-            conflicts = dict.fromkeys(name for name in vectors if actual.get(name) != versions[name])
-            unchanged = {name: vector for name, vector in vectors.items() if name not in conflicts}
-            self._write_entries(transaction, self._encode_items(transaction, unchanged.items()))
-            markers = {
-                _hash_name(name): text.encode() for name, text in (progress or {}).items() if name not in conflicts
-            }
-            transaction.put_data("progress", markers)
-        versions.update(dict.fromkeys(unchanged, transaction.settings.last_revision))
-        return list(conflicts)
+        with self.store.begin_write() as transaction:
+            conflicts = self.write_unchanged(transaction, vectors, versions)
+        versions.update(dict.fromkeys(vectors.keys() - conflicts, transaction.settings.last_revision))
+        return conflicts
+
+    def write_unchanged(
+        self, transaction: Transaction, vectors: Mapping[str, Tensor], versions: Mapping[str, int | None]
+    ) -> list[str]:
+        """`update_unchanged` within the caller's transaction."""
+        current = revisions.read_revision_numbers(transaction, vectors)
+        unchanged = {name: vector for name, vector in vectors.items() if current.get(name) == versions[name]}
+        self._write_entries(transaction, self._encode_items(transaction, unchanged.items()))
+        return [name for name in vectors if name not in unchanged]
 
     def delete_many(self, names: Iterable[str]) -> None:
         """Delete every revision and every key of these names. An unknown name raises `KeyError`, and deletes none."""
         if isinstance(names, str):
             raise TypeError(f"delete_many takes a list of names, not the one name {names!r}.")
         requested = list(dict.fromkeys(map(encode_name, names)))
-        with self._store.begin_write(wipe=True) as transaction:
+        with self.store.begin_write(wipe=True) as transaction:
             for page in batched(requested, _PAGE_SIZE):
                 _require_entries(transaction, page)
                 revisions.delete_entries(transaction, page)
                 keys.revoke_keys_of(transaction, page)
-                transaction.writer.delete_records("progress", [_hash_name(decode_name(name)) for name in page])
+                progress.mark_deleted(transaction, list(map(decode_name, page)))
 
     def check_writable(self) -> None:
-        with self._store.begin_write():
+        with self.store.begin_write():
             pass
 
     def _encode_items(
@@ -184,8 +203,9 @@ class AdapterBank(MutableMapping[str, AdapterVector]):
     def _convert_entries(self, transaction: Transaction, source: AdapterBank) -> Iterator[tuple[bytes, StoredEntry]]:
         """Between banks of one dtype the vector's bytes are copied, so an 8-bit entry is not rounded to 4 bits."""
         for page in batched(source, _PAGE_SIZE // 2):
-            for name, original in source._read_entries(page).items():
-                ((key, entry),) = self._encode_items(transaction, [(name, source._codec.decode_entry(original))])
+            entries, codec = source._read_entries(page)
+            for name, original in entries.items():
+                ((key, entry),) = self._encode_items(transaction, [(name, codec.decode_entry(original))])
                 yield key, entry._replace(vector=original.vector) if source.dtype == self.dtype else entry
 
     def _write_entries(self, transaction: Transaction, entries: Iterable[tuple[bytes, StoredEntry]]) -> None:
@@ -205,23 +225,26 @@ class AdapterBank(MutableMapping[str, AdapterVector]):
 
     def list_revisions(self, name: str) -> list[Revision]:
         """Return the stored revisions of an entry, oldest first. The last is the current one."""
-        entries = self._store.run_read(lambda snapshot: self._read_revisions(snapshot, name))
+        entries = self.store.run_read(lambda snapshot: self._read_revisions(snapshot, name))
         return [entry.describe_revision() for entry in reversed(entries)]
 
     def get_revision(self, name: str, revision: int) -> AdapterVector:
-        entries = self._store.run_read(lambda snapshot: self._read_revisions(snapshot, name))
-        return self._codec.decode_entry(_select_revision(entries, name, revision))
+        def read_revision(snapshot: Snapshot) -> AdapterVector:
+            entry = _select_revision(self._read_revisions(snapshot, name), name, revision)
+            return self._codecs[snapshot.identity].decode_entry(entry)
+
+        return self.store.run_read(read_revision)
 
     def restore_revision(self, name: str, revision: int | None = None) -> int:
         """Write a revision again, exactly, and return its new number. The default is the one before the current."""
-        with self._store.begin_write() as transaction:
+        with self.store.begin_write() as transaction:
             entry = _select_revision(self._read_revisions(transaction, name), name, revision)
             self._write_entries(transaction, [(encode_name(name), entry)])
         return transaction.settings.last_revision
 
     def set_max_revisions(self, max_revisions: int) -> None:
         """An entry drops the revisions beyond a lower limit at its next write."""
-        with self._store.begin_write() as transaction:
+        with self.store.begin_write() as transaction:
             transaction.settings.max_revisions = _validate_max_revisions(max_revisions)
 
     def _read_revisions(self, snapshot: Snapshot, name: str) -> list[StoredEntry]:
@@ -237,7 +260,7 @@ class AdapterBank(MutableMapping[str, AdapterVector]):
     @property
     def pooled(self) -> AdapterVector | None:
         """The adapter that new users start from. It has no name, so it is never served."""
-        records = self._store.read_records(POOLED_KEYS)
+        records = self.store.read_records(POOLED_KEYS)
         if not records:
             return None
         vector, head = (records[key].data for key in POOLED_KEYS)
@@ -246,7 +269,7 @@ class AdapterBank(MutableMapping[str, AdapterVector]):
     @pooled.setter
     def pooled(self, vector: Tensor) -> None:
         entry = self._codec.encode_entry(vector)
-        with self._store.begin_write() as transaction:
+        with self.store.begin_write() as transaction:
             transaction.put_data("shared", {POOLED_KEYS[0][1]: entry.vector, POOLED_KEYS[1][1]: entry.head or b""})
             if not entry.head and self.schema.shared.others and transaction.settings.default_head == "removed":
                 raise ValueError("The bank has no default head, so the pooled vector must have its own.")
@@ -261,14 +284,14 @@ class AdapterBank(MutableMapping[str, AdapterVector]):
 
     def share_pooled(self) -> None:
         """Let new users start from the pooled adapter of a bank of formats 1 to 3, which holds all users' data."""
-        with self._store.begin_write() as transaction:
+        with self.store.begin_write() as transaction:
             if not transaction.read_records(POOLED_KEYS):
                 raise ValueError(f"{self.path} has no pooled adapter.")
             transaction.settings.shares_pooled = True
 
     def remove_pooled(self) -> None:
         """Erase the pooled adapter, and a default head that was trained with it. Every entry keeps its meaning."""
-        with self._store.begin_write(wipe=True) as transaction:
+        with self.store.begin_write(wipe=True) as transaction:
             transaction.writer.delete_records("shared", [name for _, name in POOLED_KEYS])
             transaction.settings.shares_pooled = False
             if transaction.settings.default_head == "pooled" and self.schema.shared.others:
@@ -280,46 +303,34 @@ class AdapterBank(MutableMapping[str, AdapterVector]):
                 revisions.rewrite_heads(transaction, convert_head)
                 transaction.put_data("shared", dict(zip((x for _, x in SCHEMA_KEYS), schema.to_parts(), strict=True)))
                 transaction.settings.default_head = "removed"
-        if transaction.settings.default_head == "removed":
-            self._load_schema()
+        self._load_schema(self.store.read_schema())
 
     # Keys
 
     def create_key(self, name: str) -> str:
         """Return a new API key that opens only `name`. It cannot be read again."""
-        with self._store.begin_write() as transaction:
+        with self.store.begin_write() as transaction:
             _require_entries(transaction, [encode_name(name)])
             return keys.create_key(transaction, encode_name(name))
 
     def list_keys(self) -> list[keys.KeyInfo]:
-        return self._store.run_read(keys.list_keys)
+        return self.store.run_read(keys.list_keys)
 
     def revoke_key(self, key_id: str) -> None:
-        with self._store.begin_write() as transaction:
+        with self.store.begin_write() as transaction:
             keys.revoke_key(transaction, key_id)
 
     def check_key(self, key: str) -> keys.KeyAccess:
-        return self._store.run_read(lambda snapshot: keys.check_key(snapshot, key), is_single_query=True)
+        return self.store.run_read(lambda snapshot: keys.check_key(snapshot, key), is_single_query=True)
 
     # The state of `train_bank`
 
-    def get_progress(self, names: Iterable[str]) -> dict[str, str]:
-        """Return the text that an unfinished job stored for each of these names with `update_unchanged`."""
-        hashes = {_hash_name(name): name for name in names}
-        records = self._store.read_records([("progress", key) for key in hashes])
-        return {hashes[key]: record.data.decode() for (_, key), record in records.items()}
-
-    def clear_progress(self, names: Iterable[str]) -> None:
-        with self._store.begin_write() as transaction:
-            for page in batched(map(_hash_name, names), _PAGE_SIZE):
-                transaction.writer.delete_records("progress", page)
-
     def get_annotation(self, key: str) -> str | None:
-        records = self._store.read_records([("shared", f"note/{key}".encode())])
+        records = self.store.read_records([("shared", f"note/{key}".encode())])
         return next((record.data.decode() for record in records.values()), None)
 
     def set_annotation(self, key: str, text: str) -> None:
-        with self._store.begin_write() as transaction:
+        with self.store.begin_write() as transaction:
             transaction.put_data("shared", {f"note/{key}".encode(): text.encode()})
 
     # Files
@@ -336,10 +347,10 @@ class AdapterBank(MutableMapping[str, AdapterVector]):
 
     def backup(self, path: BankLocation) -> None:
         """Copy the bank, with its revisions and keys, to a new file or URL, as of one moment. Writers may continue."""
-        self._store.copy_to(path, self.vector_bytes)
+        self.store.copy_to(path, self.vector_bytes)
 
     def close(self) -> None:
-        self._store.close()
+        self.store.close()
 
     def __getitem__(self, name: str) -> AdapterVector:
         return self.get_many([name])[name]
@@ -351,13 +362,13 @@ class AdapterBank(MutableMapping[str, AdapterVector]):
         self.delete_many([name])
 
     def __contains__(self, name: object) -> bool:
-        return isinstance(name, str) and bool(self._read_entries([name]))
+        return isinstance(name, str) and bool(self._read_entries([name])[0])
 
     def __iter__(self) -> Iterator[str]:
-        return map(decode_name, self._store.iter_keys("adapters"))
+        return map(decode_name, self.store.iter_keys("adapters"))
 
     def __len__(self) -> int:
-        return self._store.run_read(lambda snapshot: snapshot.reader.count_records("adapters"), is_single_query=True)
+        return self.store.run_read(lambda snapshot: snapshot.reader.count_records("adapters"), is_single_query=True)
 
     def clear(self) -> None:
         self.delete_many(self)
@@ -369,7 +380,7 @@ class AdapterBank(MutableMapping[str, AdapterVector]):
         self.close()
 
     def __reduce__(self) -> tuple[Callable[..., Self], tuple[BankLocation, bool]]:
-        return self.open, (self._location, self._store.read_only)
+        return self.open, (self._location, self.store.read_only)
 
     def __repr__(self) -> str:
         return f"AdapterBank({str(self.path)!r}, vector_size={self.vector_size}, dtype={self.dtype})"
@@ -382,18 +393,18 @@ def check_name(name: str) -> bytes:
     return encode_name(name)
 
 
-def _hash_name(name: str) -> bytes:
-    return hashlib.sha256(encode_name(name)).digest()
-
-
 def _has_default_head(settings: BankSettings) -> bool:
     return settings.default_head == "neutral" or (settings.default_head == "pooled" and settings.shares_pooled)
 
 
-def _require_entries(transaction: Transaction, names: Iterable[bytes]) -> None:
-    records = transaction.reader.get_records([], without_data=[("adapters", name) for name in names])
-    if missing := [name for name in names if ("adapters", name) not in records]:
-        raise KeyError(decode_name(missing[0]))
+def _find_absent_names(snapshot: Snapshot, names: Collection[bytes]) -> list[str]:
+    records = snapshot.reader.get_records([], without_data=[("adapters", name) for name in names])
+    return [decode_name(name) for name in names if ("adapters", name) not in records]
+
+
+def _require_entries(transaction: Transaction, names: Collection[bytes]) -> None:
+    if missing := _find_absent_names(transaction, names):
+        raise KeyError(missing[0])
 
 
 def _select_revision(entries: list[StoredEntry], name: str, revision: int | None) -> StoredEntry:

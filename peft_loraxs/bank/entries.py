@@ -1,6 +1,7 @@
 """A bank's entries as bytes: a vector in the bank's precision, and the tensors in which its head differs."""
 
 import json
+from collections import Counter
 
 import safetensors.torch
 import torch
@@ -35,6 +36,9 @@ class EntryCodec:
             return StoredEntry(self._encode_values(vector, previous))
         values = validate_vector(vector, self.size, get_working_dtype(self.float_dtype))
         values = rescale_vector(values, metadata, self.schema.metadata, self.schema.sizes)
+        labels = metadata["head"] and metadata["head"]["labels"]
+        if labels and len(set(labels)) < len(labels) and labels != self.schema.build_config().labels:
+            raise ValueError(f"it has the class name {Counter(labels).most_common(1)[0][0]!r} more than once.")
         head = None if metadata["head"] is None else self.encode_head(metadata["head"], previous)
         return StoredEntry(self._encode_values(values, previous), head)
 

@@ -1,5 +1,6 @@
 """A bank's transactions over any storage: checksums, settings, and the check that it is still the same bank."""
 
+import hashlib
 import json
 import threading
 import zlib
@@ -15,6 +16,7 @@ MAX_NAME_BYTES = 65_536
 SCHEMA_KEYS: list[Key] = [("shared", b"config"), ("shared", b"layout"), ("shared", b"tensors")]
 SETTINGS_KEY: Key = ("shared", b"settings")
 POOLED_KEYS: list[Key] = [("shared", b"pooled/vector"), ("shared", b"pooled/head")]
+Identity = tuple[int, ...]  # the checksums of a schema's parts
 _KEYS_PER_PAGE = 1000
 _RECORDS_PER_PAGE = 100
 
@@ -37,17 +39,18 @@ class Snapshot:
     """The reads of one transaction."""
 
     def __init__(self, store: RecordStore, reader: Reader) -> None:
-        self.store, self.reader = store, reader
+        self.store = store
+        self.reader = reader
+        self.identity = store.identity
 
     def read_records(self, keys: Sequence[Key]) -> dict[Key, Record]:
         records = self.reader.get_records(keys, without_data=SCHEMA_KEYS)
-        identity = [
+        identity = tuple(
             (records[key] if key in keys[:3] else records.pop(key)).checksum for key in SCHEMA_KEYS if key in records
-        ]
-        if identity != (self.store.identity or identity):
-            raise BankError(
-                f"{self.store.location} was replaced by a bank with another basis or config. Open it again."
-            )
+        )
+        if self.identity and identity != self.identity:
+            schema = self.reader.get_records(SCHEMA_KEYS)
+            self.identity = self.store.accept_schema([schema[key].data for key in SCHEMA_KEYS if key in schema])
         for (_, name), record in records.items():
             if not isinstance(record.data, bytes) or record != build_record(name, record.data, record.metadata):
                 raise BankError(
@@ -65,7 +68,7 @@ class Snapshot:
             )
         if (fields := json.loads(records[SETTINGS_KEY].data))["format"] > BANK_VERSION:
             raise BankError(f"{self.store.location} has the newer bank format {fields['format']}. Upgrade peft_loraxs.")
-        return BankSettings(**fields)
+        return BankSettings(**fields | {"format": BANK_VERSION})
 
     def iter_keys(self, table: Table, page_size: int = _RECORDS_PER_PAGE) -> Iterator[list[bytes]]:
         after = None
@@ -86,10 +89,12 @@ class Transaction(Snapshot):
 
 
 class RecordStore:
+    accept_schema: Callable[[list[bytes]], Identity]  # called if the stored schema has changed. It may raise.
+
     def __init__(self, location: BankLocation, read_only: bool) -> None:
         self.storage, self.read_only = open_storage(location, read_only), read_only
         self.location, self.is_closed = self.storage.location, False
-        self.identity: list[int] | None = None  # the checksums of the schema that the caller has read
+        self.identity: Identity = ()  # of the schema that the caller has read
         self._writing_threads: set[int] = set()
 
     def create_bank(self, schema_parts: Sequence[bytes], settings: BankSettings, record_bytes: int) -> None:
@@ -100,14 +105,12 @@ class RecordStore:
         self.storage.create_bank(lambda writer: writer.put_records("shared", records), record_bytes)
 
     def read_schema(self) -> list[bytes]:
-        """Return the schema's parts. Every later transaction fails if they have changed."""
+        """Return the schema's parts."""
         if not self.storage.has_bank():
             raise FileNotFoundError(f"There is no adapter bank at {self.location}.")
-        self.identity = None
         records = self.read_records(SCHEMA_KEYS)
         if len(records) < len(SCHEMA_KEYS):
             raise BankError(f"{self.location} is damaged: its config or SVD metadata is missing.")
-        self.identity = [records[key].checksum for key in SCHEMA_KEYS]
         return [records[key].data for key in SCHEMA_KEYS]
 
     def run_read[T](self, job: Callable[[Snapshot], T], is_single_query: bool = False) -> T:
@@ -173,6 +176,10 @@ class RecordStore:
 
 def build_record(name: bytes, data: bytes, metadata: bytes = b"") -> Record:
     return Record(metadata, zlib.crc32(data, zlib.crc32(name + metadata)), data)
+
+
+def hash_name(name: str) -> bytes:
+    return hashlib.sha256(encode_name(name)).digest()
 
 
 def encode_name(name: str) -> bytes:

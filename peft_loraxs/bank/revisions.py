@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from datetime import UTC, datetime
 from typing import NamedTuple
 
-from .records import Snapshot, Transaction, build_record
+from .records import Snapshot, Transaction, build_record, decode_name, encode_name
 from .storage.protocol import Key, Record
 
 _HEADER = struct.Struct("<QII")  # the revision, its Unix time, and the length of its vector
@@ -39,6 +39,11 @@ def read_entries(snapshot: Snapshot, names: Collection[bytes], has_legacy_entrie
     keys: list[Key] = [("adapters", name) for name in names]
     records = snapshot.read_records([*keys, *(("heads", name) for name in names if has_legacy_entries)])
     return {key[1]: _parse_record(records[key], records.get(("heads", key[1]))) for key in keys if key in records}
+
+
+def read_revision_numbers(snapshot: Snapshot, names: Iterable[str]) -> dict[str, int]:
+    entries = read_entries(snapshot, list(map(encode_name, names)), has_legacy_entries=False)
+    return {decode_name(name): entry.revision for name, entry in entries.items()}
 
 
 def read_history(snapshot: Snapshot, name: bytes, revisions: Iterable[int]) -> list[StoredEntry]:

@@ -122,6 +122,7 @@ class BankSchema:
     def build_vector(self, config: LoraXSConfig, saved: SavedAdapter) -> AdapterVector:
         """An adapter's R as they read on this bank's bases, with the adapter's scales and head."""
         signs = self.find_signs(saved)
+        self._check_encoder_settings(config)
         matrices = [sign[:, None] * saved.matrices[name].double() * sign for name, sign in signs.items()]
         head = build_head(saved.others, config)
         origin = VectorMetadata(
@@ -147,8 +148,18 @@ class BankSchema:
 
     def check_same_kind(self, other: BankSchema) -> None:
         self.find_signs(other.shared)
+        self._check_encoder_settings(other.build_config())
         if self.metadata["scalings"] != other.metadata["scalings"]:
             raise ValueError("The two banks have different scales (lora_alpha), so they cannot be joined.")
+
+    def _check_encoder_settings(self, other: LoraXSConfig) -> None:
+        config = self.build_config()
+        is_recorded = config.task_type == "FEATURE_EXTRACTION" and config.encoder_settings and other.encoder_settings
+        if is_recorded and (config.encoder_settings, config.pooling) != (other.encoder_settings, other.pooling):
+            raise ValueError(
+                f"The bank has encoder_settings={config.encoder_settings} and pooling={config.pooling!r}, and the "
+                f"other has {other.encoder_settings} and {other.pooling!r}, so its embeddings would change."
+            )
 
 
 def _find_layer_signs(layer: LayerSpec, ours: Record, theirs: Record) -> Tensor:

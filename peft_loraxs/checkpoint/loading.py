@@ -80,6 +80,7 @@ def expect_reload(change: Change, model: PeftModel | PreTrainedModel, adapter_na
         if f".{adapter_name}." in key:
             change.snapshot_values(parameter)
     config.stop_token_ids = saved.stop_token_ids
+    config.encoder_settings = saved.encoder_settings
     if saved.labels:
         config.labels, config.problem_type = saved.labels, saved.problem_type
     if adapter_name in layers[0].active_adapters:

@@ -7,8 +7,9 @@ from contextlib import nullcontext
 from dataclasses import asdict
 
 from ..bank import AdapterBank
-from ..bank.maintenance import describe_bank, describe_entry, join_banks
+from ..bank.maintenance import describe_bank, describe_entry, import_entry, join_banks
 from ..checkpoint.base_check import allow_other_base
+from .parsing import RedactingParser
 
 # What each takes after the bank, and what it does.
 _ACTIONS = {
@@ -42,7 +43,7 @@ def run_bank(arguments: list[str]) -> None:
 
 
 def _build_parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser("loraxs bank")
+    parser = RedactingParser("loraxs bank")
     groups = {"": parser.add_subparsers(required=True)}
     for name, summary in {
         "key": "Create, list and revoke API keys.",
@@ -60,6 +61,9 @@ def _build_parser() -> argparse.ArgumentParser:
         if name in ("import", "join"):
             action.add_argument("--overwrite", action="store_true", help="Replace entries that have the same name.")
             action.add_argument("--allow_other_base", action="store_true", help="Accept a sibling of the base model.")
+            action.add_argument(
+                "--allow_similar_names", action="store_true", help="Accept a second spelling of a name."
+            )
     return parser
 
 
@@ -78,11 +82,10 @@ def _run_action(bank: AdapterBank, options: argparse.Namespace) -> None:
         case "export":
             bank.export_adapter(options.name, options.directory)
         case "import":
-            if options.name in bank and not options.overwrite:
-                raise ValueError(f"There is already an entry named {options.name!r}. Pass --overwrite to replace it.")
-            bank.import_adapter(options.name, options.directory)
+            import_entry(bank, options.name, options.directory, options.overwrite, options.allow_similar_names)
         case "join":
-            join_banks(bank, [AdapterBank.open(path, read_only=True) for path in options.others], options.overwrite)
+            others = [AdapterBank.open(path, read_only=True) for path in options.others]
+            join_banks(bank, others, options.overwrite, options.allow_similar_names)
         case "backup":
             bank.backup(options.copy)
         case "history":

@@ -8,7 +8,7 @@ import sys
 from collections.abc import Sequence
 from importlib import import_module
 
-from ..bank.storage import redact_passwords
+from ..passwords import redact_passwords
 
 # The module and the function of each command. Only the one that runs is imported.
 _COMMANDS = {

@@ -7,12 +7,17 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import MISSING
 from pathlib import Path
 from types import NoneType
-from typing import Any, Literal, NamedTuple, get_args, get_origin
+from typing import Any, Literal, NamedTuple, NoReturn, get_args, get_origin
 
-from ..bank.storage import redact_passwords
+from ..passwords import redact_passwords
 
 Declaration = Callable[..., object]  # a function or a dataclass
 _BOOLEANS = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
+
+
+class RedactingParser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        super().error(redact_passwords(message))
 
 
 class Flag(NamedTuple):

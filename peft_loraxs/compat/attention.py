@@ -1,5 +1,6 @@
 """An attention implementation for transformers that lets the caller decide which tokens attend to which."""
 
+import inspect
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Protocol, cast
@@ -48,7 +49,10 @@ def supports_attention_layout(model: PreTrainedModel) -> bool:
 
 
 def get_sliding_window(model: PreTrainedModel, layer_index: int) -> int | None:
-    layer_types = getattr(model.config, "layer_types", None)
+    """A config may hold `sliding_window` or `layer_types` that its architecture never reads."""
+    if not hasattr(inspect.getmodule(type(model)), "create_sliding_window_causal_mask"):
+        return None
+    layer_types = model.config.layer_types if hasattr(type(model.config), "layer_types") else None
     is_sliding = not layer_types or layer_types[layer_index] == "sliding_attention"
     return getattr(model.config, "sliding_window", None) if is_sliding else None
 

@@ -52,6 +52,7 @@ def install_patches(handlers: Handlers) -> None:
         (peft.PeftModel, "forward", _call_through_tuner),
         (peft.PeftModel, "generate", _call_through_tuner),
         (peft.PeftModel, "push_to_hub", _push_to_hub),
+        (transformers.PreTrainedModel, "push_to_hub", _push_to_hub),
         (transformers.PreTrainedModel, "load_adapter", _load_adapter_natively),
     ]
     for owner, name, patch in needed:
@@ -156,9 +157,11 @@ def _save_pretrained(
     if not _uses_loraxs(model):
         with _restore_config_values(model):
             return original(model, *args, **kwargs)
+    directory = args[0] if args else kwargs.get("save_directory")
+    if kwargs.get("push_to_hub") and kwargs.get("private"):
+        handlers.create_repository(kwargs.get("repo_id", Path(str(directory)).name), True, kwargs.get("token"))
     with enable_flag(is_writing_file):
         result = original(model, *args, **kwargs)
-    directory = args[0] if args else kwargs.get("save_directory")
     if directory and isinstance(model, peft.PeftModel) and kwargs.get("is_main_process", True):
         handlers.write_card(Path(str(directory)), _get_main_config(model), None)
     return result

@@ -1,10 +1,14 @@
 """The private methods of `Trainer` that have no public hook, behind public names."""
 
+import functools
 from importlib.metadata import version
 from pathlib import Path
+from typing import cast
 
+import torch
+from accelerate.state import AcceleratorState, PartialState
 from torch import nn
-from transformers import Trainer
+from transformers import Trainer, TrainingArguments
 
 _PRIVATE_METHODS = (
     *("_save", "_load_from_checkpoint", "_load_best_model"),
@@ -50,3 +54,22 @@ class ExternalStateTrainer(Trainer):
         super()._set_signature_columns_if_needed()
         if self.extra_column not in self._signature_columns:
             self._signature_columns.append(self.extra_column)
+
+
+@functools.cache
+def restrict_to_one_device[Arguments: type](arguments_class: Arguments) -> Arguments:
+    """Return a subclass whose device is accelerate's. Outside DDP, Trainer would start at GPU 0 and use all GPUs."""
+
+    def set_up_device(args: TrainingArguments) -> torch.device:
+        reset_accelerate_state()
+        args.distributed_state = PartialState(cpu=args.use_cpu)
+        device = args.distributed_state.device
+        args._n_gpu = int(device.type != "cpu")
+        return device
+
+    members = {"_setup_devices": functools.cached_property(set_up_device)}
+    return cast(Arguments, type(arguments_class.__name__, (arguments_class,), members))
+
+
+def reset_accelerate_state() -> None:
+    AcceleratorState._reset_state(reset_partial_state=True)

@@ -9,7 +9,9 @@ from dataclasses import dataclass
 from itertools import islice
 from typing import Any, Literal
 
+from ..passwords import reject_password
 from . import conversations
+from .conversations import Message
 from .delimited import Layout
 from .rows import DatasetSource, Row, is_blank, normalize_column_name
 from .tables import read_rows
@@ -28,6 +30,7 @@ _NAMES_OF_ROLE = {
     "prompt": ("prompt",),
     "completion": ("completion", "output", "response"),
     "label": ("label", "labels"),
+    "rating": ("kto_tag",),
     "chosen": ("chosen",),
     "rejected": ("rejected",),
     "query": ("anchor", "query"),
@@ -40,13 +43,29 @@ _FEEDBACK_VALUES = {
         ("false", "0", "0.0", "_1", "down", "thumbs_down", "no", "bad", "dislike", "negative", "👎"), False
     ),
 }
+# Columns that have no role, but may mark a row as a bad example.
+_RATING_COLUMNS = {
+    "rating",
+    "feedback",
+    "thumbs",
+    "thumbs_up",
+    "vote",
+    "liked",
+    "desirable",
+    "is_good",
+    "reward",
+    "score",
+}
+_SCORE_COLUMNS = {"score", "relevance", "relevant", "is_relevant", "rel", "similarity"}
+_MIN_POSITIVE_SCORE = 0.5
 _RESPONSE_ROLES = ("completion", "chosen", "rejected")
 TableKind = Literal["generation", "classification", "preference", "feedback", "retrieval"]
 # Columns that belong to a conversation wherever a row has them.
 _EXTRAS = {
     "messages": ("system", "tools", "functions"),
     "instruction": ("input", "context", "history", "system", "tools"),
-    "chosen": ("system", "tools"),
+    "chosen": ("history", "system", "tools", "functions"),
+    "rating": ("history", "system", "tools", "functions"),
 }
 _EXPECTED = (
     "It needs `messages`; `instruction` and `output`; `prompt` and `completion`; a text and a `label`; `text`; "
@@ -106,6 +125,7 @@ class Table:
     ) -> None:
         if any(value is not None and value < 1 for value in (limit, options.header_row)):
             raise ValueError("--header_row and the numbers of samples must be at least 1.")
+        reject_password(dataset)
         self.options, self.dataset, self.split, self.limit, self.inputs_for = options, dataset, split, limit, inputs_for
         self.source = source = os.fspath(dataset) if isinstance(dataset, str | os.PathLike) else f"The {split} dataset"
         roles = ("text", "text_pair", "label", "prompt", "completion", "messages")
@@ -123,7 +143,7 @@ class Table:
         if (columns := self._assign_roles(names)) is None:
             raise ValueError(f"{source} has the columns {str(names)[:300]}. {self._describe_problem(names)}")
         self.columns = columns
-        extras = [name for role in columns for name in _EXTRAS.get(role, ()) if name in names]
+        extras = list(dict.fromkeys(name for role in columns for name in _EXTRAS.get(role, ()) if name in names))
         if columns.get("prompt") == "instruction":
             extras += [name for name in ("input", "context") if name in names]
         using = [role if role == name else f"{name} as {role}" for role, name in columns.items()] + extras
@@ -199,10 +219,10 @@ class Table:
         columns = {role: name for role in _NAMES_OF_ROLE if (name := self._find_column(role, names))}
         if "instruction" in columns:
             columns.setdefault("prompt", columns["instruction"])
-        if "label" in columns and self._has_ratings:
+        if "label" in columns and self._has_ratings and ("label" in self.named or "rating" not in columns):
             columns["rating"] = columns["label"]
-        tasks = [("prompt", "completion", "rating"), ("messages", "rating"), ("prompt", "chosen", "rejected")]
-        tasks += [("chosen", "rejected")]
+        tasks = [("prompt", "completion", "rating"), ("messages", "completion", "rating"), ("messages", "rating")]
+        tasks += [("prompt", "chosen", "rejected"), ("messages", "chosen", "rejected"), ("chosen", "rejected")]
         tasks += [] if "label" in columns else [("query", "document", "negative"), ("query", "document")]
         for roles in tasks:
             if columns.keys() >= set(roles) >= self.named.keys() - {"label"}:
@@ -234,10 +254,12 @@ class Table:
         if context and self.columns.get("prompt") == "instruction" and isinstance(fields["prompt"], str):
             fields["prompt"] += f"\n\n{context}"
         if "chosen" in fields or "rating" in fields:
-            return _split_responses(fields) | {
-                "system": values.get("system"),
-                "tools": conversations.parse_tools(values.get("tools")),
-            }
+            if not is_blank(values.get("history")) and isinstance(fields.get("prompt"), str):
+                turns = conversations.build_alpaca_messages(fields["prompt"], None, values["history"])
+                fields["prompt"] = turns if len(turns) > 1 else fields["prompt"]
+            tools = conversations.parse_tools(values.get("tools", values.get("functions")))
+            return _split_responses(fields) | {"system": values.get("system"), "tools": tools}
+        self._reject_bad_example(values)
         if "instruction" in fields:
             fields["messages"] = conversations.build_alpaca_messages(
                 fields.pop("instruction"), context, values.get("history")
@@ -256,6 +278,27 @@ class Table:
             fields["messages"].insert(0, {"role": "system", "content": str(values["system"])})
         return fields | {"tools": conversations.parse_tools(values.get("tools", values.get("functions")))}
 
+    def _reject_bad_example(self, values: dict[str, Any]) -> None:
+        """A flag that names the target's column says that the other columns are to be ignored."""
+        if self.kind == "retrieval":
+            for name in values.keys() & _SCORE_COLUMNS - set(self.columns.values()):
+                text = str(values[name]).strip().replace(",", ".")
+                is_low = re.fullmatch(r"-?\d*\.?\d+(e-?\d+)?", text) and float(text) < _MIN_POSITIVE_SCORE
+                if is_low or _parse_rating(text) is False:
+                    raise ValueError(
+                        f"has the {name} {values[name]!r:.40}, but every pair is trained as a match. Remove the rows "
+                        f"whose {name} is below {_MIN_POSITIVE_SCORE}, or give their documents in a `negative` column."
+                    )
+        elif self.columns.keys() & {"completion", "messages"} and not (
+            self.inputs_for or self.named.keys() - {"prompt"}
+        ):
+            for name in values.keys() & _RATING_COLUMNS - set(self.columns.values()):
+                if _parse_rating(values[name]) is False:
+                    raise ValueError(
+                        f"has the {name} {values[name]!r:.40}, so it may be a bad example. To train on it as feedback, "
+                        f"pass --label_column {name}. To ignore it, pass --completion_column or --messages_column."
+                    )
+
     def _parse_value(self, role: str, name: str, value: object) -> Any:
         if role == "label":
             return value  # `Labels` knows when an empty one is right
@@ -267,7 +310,7 @@ class Table:
             return rating
         if is_blank(value) or value != value:  # NaN, as pandas writes a missing value
             raise ValueError(f"has no value for {name!r}.")
-        if role == "messages" or (role in ("prompt", *_RESPONSE_ROLES) and isinstance(value, list)):
+        if role == "messages" or (role in ("prompt", *_RESPONSE_ROLES) and conversations.is_conversation(value)):
             return conversations.parse_messages(value)
         if isinstance(value, list | dict | bytes):
             raise ValueError(f"has a {type(value).__name__} for {name!r}, where one plain value belongs.")
@@ -290,14 +333,34 @@ def _parse_rating(value: object) -> bool | None:
 
 
 def _split_responses(fields: dict[str, Any]) -> dict[str, Any]:
-    """Give the row a `prompt`, and responses that do not repeat it."""
+    """Give the row one `prompt` for all its responses, which do not repeat it."""
     if "messages" in fields:
-        fields["completion"] = fields.pop("messages")
-    for role in fields.keys() & _RESPONSE_ROLES:
-        if isinstance(response := fields[role], list) and response[0]["role"] != "assistant":
-            fields["prompt"], fields[role] = response[:-1], response[-1:]
-        if isinstance(response := fields[role], list) and [turn["role"] for turn in response] != ["assistant"]:
-            raise ValueError(f"needs `{role}` to end with one assistant message.")
-    if "prompt" not in fields:
+        has_response = not fields.keys().isdisjoint(_RESPONSE_ROLES)
+        fields["prompt" if has_response else "completion"] = fields.pop("messages")
+    prompts = []
+    for role in [role for role in _RESPONSE_ROLES if role in fields]:
+        history = []
+        if isinstance(fields[role], list):
+            *history, response = fields[role]
+            if response["role"] != "assistant":
+                raise ValueError(f"needs `{role}` to end with one assistant message.")
+            fields[role] = [response]
+        prompts.append(_join_prompt(fields.get("prompt"), history, role))
+    if prompts[0] != prompts[-1]:
+        raise ValueError("has other messages before its `chosen` response than before its `rejected` one.")
+    return fields | {"prompt": prompts[0]}
+
+
+def _join_prompt(prompt: str | list[Message] | None, history: list[Message], role: str) -> str | list[Message]:
+    """`history` is the messages before a response in its own column. They may repeat the prompt, or continue it."""
+    if prompt is None and not history:
         raise ValueError("has no value for 'prompt'.")
-    return fields
+    if prompt is None or not history:
+        return history or prompt or ""
+    turns = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+    contents = [turn["content"].strip() for turn in history]
+    if all(turn["content"].strip() in contents for turn in turns):
+        return history
+    if history[0]["role"] in ("system", turns[-1]["role"]):
+        raise ValueError(f"has a conversation in `{role}` that neither repeats nor continues its `prompt`.")
+    return turns + history

@@ -1,7 +1,9 @@
 """Conversations in OpenAI's, ShareGPT's and Alpaca's spellings, as the messages that chat templates take."""
 
 import json
+import re
 import unicodedata
+from contextlib import suppress
 from difflib import get_close_matches
 from typing import Any
 
@@ -24,6 +26,15 @@ def parse_json(value: object, what: str) -> Any:
         return json.loads(value) if isinstance(value, str) else value
     except json.JSONDecodeError, RecursionError:
         raise ValueError(f"has {what} that is not valid JSON: {value!r:.80}") from None
+
+
+def is_conversation(value: object) -> bool:
+    """Tell messages, also as JSON in a table's cell, from a text."""
+    if isinstance(value, str) and re.match(r'\s*\[\s*\{\s*"', value):
+        with suppress(ValueError, RecursionError):
+            turns = json.loads(value)
+            return all(isinstance(x, dict) and str(x.get("role", x.get("from"))).lower() in _ROLES for x in turns)
+    return isinstance(value, list)
 
 
 def parse_messages(value: object) -> list[Message]:

@@ -22,6 +22,10 @@ _NUMBER = re.compile(r"[+-]?(\d+([.,]\d*)?|[.,]\d+)(e[+-]?\d+)?")
 _INTEGER = re.compile(r"([+-]?(?:0|[1-9]\d{0,99}))(?:[.,]0+)?")  # "007" is a name
 _THOUSANDS_OR_DECIMAL = re.compile(r"[+-]?[1-9]\d{0,2},\d{3}")
 _SEPARATORS = re.compile(r"[,;|]")
+_POSSIBLE_SEPARATORS = re.compile(r"[,;|]|(?<=\w) ?# ?(?=\w)")  # as "C#" is one name
+_UNLIKELY_SEPARATORS = re.compile(r" ?[/+&] ?| and | ")
+_QUOTED = re.compile(r"""'(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+\"""")
+_COLLECTION = re.compile(r"""[\[({](?=.*[,;|'"]).*[\])}]|\[ ?[\d.]+( [\d.]+)+ ?\]""")
 
 
 @dataclass
@@ -32,7 +36,12 @@ class Labels:
 
     @classmethod
     def from_rows(
-        cls, rows: Iterable[Row], problem_type: str | None = None, minus_one: str | None = None, min_classes: int = 2
+        cls,
+        rows: Iterable[Row],
+        problem_type: str | None = None,
+        minus_one: str | None = None,
+        min_classes: int = 2,
+        known_classes: Sequence[str] = (),
     ) -> Labels:
         """Integers and names are classes, other numbers are scores, and lists are several classes."""
         summary = _LabelSummary()
@@ -43,6 +52,8 @@ class Labels:
         if problem_type == SCORES:
             return cls(None, SCORES, minus_one)
         classes = summary.list_classes(problem_type, minus_one)
+        if summary.is_ambiguous(problem_type):
+            _reject_joined_classes(summary.source, classes, known_classes)
         if not (minimum := 1 if problem_type == MULTIPLE else min_classes) <= len(classes) <= MAX_CLASSES:
             raise ValueError(
                 f"{summary.source} has {len(classes)} distinct label(s). A classifier needs {minimum} to {MAX_CLASSES}."
@@ -127,9 +138,17 @@ class Classification:
             return cls(str(int(relevance > 0.5)), {"0": 1 - relevance, "1": relevance}, score=float(logits[0]))
         logits, is_multiple = logits[: len(labels.classes)], labels.problem_type == MULTIPLE
         values = (logits.sigmoid() if is_multiple else logits.softmax(0)).tolist()
-        probabilities = dict(zip(labels.classes, values, strict=True))
+        probabilities = dict.fromkeys(labels.classes, 0.0)
+        for name, value in zip(labels.classes, values, strict=True):  # a pretrained head may repeat a name
+            probabilities[name] = max(probabilities[name], value) if is_multiple else probabilities[name] + value
         selected = [name for name, value in probabilities.items() if value > 0.5] if is_multiple else None
-        return cls(labels.classes[int(logits.argmax())], probabilities, selected)
+        return cls(
+            max(probabilities, key=probabilities.__getitem__)
+            if not is_multiple
+            else labels.classes[int(logits.argmax())],
+            probabilities,
+            selected,
+        )
 
     def to_dict(self, with_probabilities: bool = False) -> dict[str, object]:
         if self.labels is not None:
@@ -160,7 +179,7 @@ class _LabelSummary:
     def add_row(self, row: Row, problem_type: str | None) -> None:
         value, self.source, self.is_type_given = row.values["label"], row.where.rsplit(",", 2)[0], bool(problem_type)
         is_list = problem_type == MULTIPLE or (problem_type is None and _parse_list(value) is not None)
-        self.rows, self.has_lists = self.rows + 1, self.has_lists or is_list
+        self.rows, self.has_lists = self.rows + 1, self.has_lists or _parse_list(value) is not None
         for text in _get_label_list(row) if is_list else [_get_single_label(row)]:
             if text in self.spellings or len(self.spellings) <= 10 * MAX_CLASSES or text == "-1":
                 self.spellings[text] += 1
@@ -173,6 +192,11 @@ class _LabelSummary:
         first = value[0] if isinstance(value, list) and value else value
         if isinstance(first, NamedClass):
             self.listed, self.fractions = first.names, False
+
+    def is_ambiguous(self, problem_type: str) -> bool:
+        """Return True if a class name may really be several names."""
+        is_explicit = self.is_type_given if problem_type == SINGLE else self.has_lists
+        return not (self.listed or is_explicit)
 
     def infer_minus_one(self, problem_type: str) -> str | None:
         """Many public sets mark unlabelled rows with -1, but it is also the usual class for a negative review."""
@@ -200,22 +224,31 @@ class _LabelSummary:
         if minus_one == "unlabelled":
             spellings_by_key.pop(-1, None)
         if not self.is_type_given and problem_type == SINGLE:
-            self._check_plausible(spellings_by_key)
+            self._check_plausible()
         return [
             spellings_by_key[each] for each in sorted(spellings_by_key, key=lambda each: (isinstance(each, str), each))
         ]
 
-    def _check_plausible(self, spellings_by_key: dict[int | str, str]) -> None:
+    def _check_plausible(self) -> None:
         if 0 < self.words < (self.rows - self.spellings["-1"]) / 2:
             raise ValueError(f"{self.first_word} among numbers. Correct it, or pass --problem_type {SINGLE}.")
-        for name in spellings_by_key.values():
-            if len(parts := _SEPARATORS.split(name)) > 1 and any(
-                normalize_label(_normalize_spelling(part)) in spellings_by_key for part in parts
-            ):
-                raise ValueError(
-                    f"{self.source} has the label {name!r}, which may be one class or several. Pass --problem_type "
-                    f"{MULTIPLE} or --problem_type {SINGLE}."
-                )
+
+
+def _reject_joined_classes(source: str, names: Sequence[str], known_classes: Sequence[str]) -> None:
+    known = set(map(normalize_label, known_classes))
+    classes = known | set(map(normalize_label, names))
+    for name in names:
+        likely, unlikely = (
+            [normalize_label(part) in classes for part in separators.split(name)]
+            for separators in (_POSSIBLE_SEPARATORS, _UNLIKELY_SEPARATORS)
+        )
+        is_joined = (len(likely) > 1 and any(likely)) or (len(unlikely) > 1 and all(unlikely))
+        if (is_joined or _COLLECTION.fullmatch(name)) and normalize_label(name) not in known:
+            raise ValueError(
+                f"{source} has the label {name!r:.200}, which may be one class or several. For one, pass "
+                f'--problem_type {SINGLE}. For several, write a JSON list such as ["a", "b"], or separate them with '
+                f"commas and pass --problem_type {MULTIPLE}."
+            )
 
 
 @lru_cache(maxsize=4 * MAX_CLASSES)
@@ -239,10 +272,11 @@ def _get_single_label(row: Row) -> str:
 
 
 def _parse_list(value: object) -> list[Any] | None:
-    """A table's cell spells a list as JSON or as Python does."""
+    """A table's cell spells a list as JSON, as Python does, or as NumPy does, with no commas."""
     if isinstance(value, str) and value.startswith("[") and value.rstrip().endswith("]") and len(value) < 100_000:
         try:
-            value = ast.literal_eval(value)
+            is_numpy = not _QUOTED.sub("", value).strip("[] \n")
+            value = list(map(ast.literal_eval, _QUOTED.findall(value))) if is_numpy else ast.literal_eval(value)
         except ValueError, SyntaxError, RecursionError, MemoryError:
             return None
     return value if isinstance(value, list) else None
@@ -251,11 +285,18 @@ def _parse_list(value: object) -> list[Any] | None:
 def _get_label_list(row: Row) -> Sequence[str]:
     value = row.values["label"]
     if (items := _parse_list(value)) is None:
+        if _COLLECTION.fullmatch(_normalize_spelling(value)):
+            raise ValueError(f'{row.where} has the label {value!r:.200}. Write it as a JSON list, such as ["a", "b"].')
         items = [] if is_blank(value) else _SEPARATORS.split(str(value))
     if len(items) > 1 and all(isinstance(item, int | float) and item in (0, 1) for item in items):
         if len(items) == 2 and items[0] != items[1]:
             raise ValueError(f"{row.where} has the labels {items}, which may be class ids or flags. Use class names.")
         return [str(index) for index, is_set in enumerate(items) if is_set]  # a flag for each class
+    if any(re.fullmatch(r"-?0?\.\d*[1-9]\d*", str(x).strip()) or (isinstance(x, float) and x % 1) for x in items):
+        raise ValueError(
+            f"{row.where} has the labels {items!s:.200}, which look like probabilities or scores. A list must hold "
+            "class names, or a 0 or a 1 for each class."
+        )
     if any(isinstance(item, list | dict) for item in items):
         raise ValueError(f"{row.where} has a list of labels that are not plain values.")
     return [_normalize_spelling(item) for item in items if not is_blank(item)]

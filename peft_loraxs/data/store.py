@@ -4,6 +4,7 @@ Both stores use files that have no name, so no customer's data outlives the proc
 """
 
 import hashlib
+import json
 import marshal
 import mmap
 import pickle
@@ -80,3 +81,10 @@ class UserRows:
 
 def _encode_name(name: str) -> bytes:
     return name.encode(errors="surrogatepass")
+
+
+def hash_values(values: Iterable[object]) -> str:
+    digest = hashlib.sha256()
+    for value in values:
+        digest.update(json.dumps(value, default=str).encode())
+    return digest.hexdigest()[:32]

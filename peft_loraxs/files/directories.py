@@ -11,6 +11,7 @@ from peft.utils import CONFIG_NAME, SAFETENSORS_WEIGHTS_NAME
 from torch import Tensor
 
 from ..config import LoraXSConfig
+from ..passwords import reject_password
 from .atomic import stage_files
 from .saved import SavedAdapter
 
@@ -19,6 +20,7 @@ ADAPTER_FILES = (CONFIG_NAME, SAFETENSORS_WEIGHTS_NAME)
 
 def read_adapter_files(directory: str | os.PathLike[str]) -> tuple[PeftConfig, dict[str, Tensor]]:
     """Only safetensors: a pickle is never opened."""
+    reject_password(directory)
     for name in ADAPTER_FILES:
         if not Path(directory, name).is_file():
             raise FileNotFoundError(

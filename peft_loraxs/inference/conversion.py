@@ -1,6 +1,5 @@
 """Converts a saved adapter to another format: loads it, calls an export, and adds the tokenizer."""
 
-import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -13,8 +12,9 @@ from ..data.rows import DatasetSource
 from ..files import read_adapter_files, stage_files
 from ..interop import export_compact, export_gguf, export_lora, export_merged, import_checkpoint
 from ..interop.authors import check_checkpoint_layout
-from ..interop.hub import TOKENIZER_FILES, resolve_adapter_directory
+from ..interop.hub import TOKENIZER_FILES, copy_files, resolve_adapter_directory
 from ..interop.merged import save_generation_config
+from ..interop.sentence_encoders import ENCODER_FILES
 from .evaluation import EvaluationOptions
 from .loading import AdapterSource, LoadedAdapter, ModelOptions
 from .tasks import CausalTask, Metrics, create_task
@@ -52,6 +52,7 @@ def convert_adapter(
         loaded = settings.load_adapter(adapter, name, is_name_required=True)
         if format == "compact":
             return _write_compact(loaded, staging, bits or 4, dataset, settings)
+        copy_files(loaded.directory, staging, ENCODER_FILES if format == "lora" else ())
         model, tokenizer = loaded.model, None
         if format == "gguf":
             export_gguf(model, staging)
@@ -90,9 +91,7 @@ def _write_compact(
 ) -> Metrics:
     model = loaded.model
     export_compact(model, directory, bits)
-    for name in TOKENIZER_FILES:
-        if loaded.directory is not None and (loaded.directory / name).exists():
-            shutil.copy(loaded.directory / name, directory)
+    copy_files(loaded.directory, directory, (*TOKENIZER_FILES, *ENCODER_FILES))
     if dataset is None:
         return {}
     task = create_task(model, options.load_tokenizer(model, loaded.directory), options)

@@ -22,6 +22,8 @@ from ..config import LoraXSConfig
 from ..data.labels import SCORES, Labels
 from ..files import read_adapter_files
 from ..interop.hub import LABELS_FILE, resolve_adapter_directory
+from ..interop.sentence_encoders import EncoderSettings
+from ..passwords import reject_password
 
 ModelSource: TypeAlias = str | os.PathLike[str] | PreTrainedModel  # noqa: UP040 (the command line reads its members)
 AdapterSource = str | os.PathLike[str] | AdapterBank
@@ -61,6 +63,10 @@ class ModelOptions:
     load_in_8bit: bool = False
     trust_remote_code: bool = False
     allow_other_base: bool = False
+
+    def __post_init__(self) -> None:
+        reject_password(self.model_name_or_path)
+        reject_password(self.tokenizer)
 
     def apply_base_policy(self) -> AbstractContextManager[None]:
         return allow_other_base() if self.allow_other_base else nullcontext()
@@ -133,6 +139,9 @@ class ModelOptions:
         directory = resolve_adapter_directory(str(adapter))
         base, config = self.load_base_for_directory(directory)
         config.base_model_name_or_path = base.name_or_path
+        if isinstance(config, LoraXSConfig) and not config.encoder_settings and (directory / "modules.json").exists():
+            settings = EncoderSettings.from_pretrained(str(directory))  # saved by sentence-transformers
+            config.encoder_settings = None if settings.unsupported else settings.to_record()
         with self.apply_base_policy():
             model = PeftModel.from_pretrained(base, str(directory), config=config, is_trainable=is_trainable)
         return LoadedAdapter(model, directory, None)

@@ -26,6 +26,18 @@ def split_by_length(inputs: Mapping[str, Tensor]) -> Iterator[tuple[list[int], B
         yield rows, {key: x[rows, : lengths[rows[0]]] if key in token_keys else x[rows] for key, x in inputs.items()}
 
 
+def trim_padding(inputs: Batch) -> Batch:
+    """Remove the columns that only other rows of a batch have needed."""
+    mask = inputs.get("attention_mask")
+    if mask is None or mask.ndim != 2 or not inputs.keys() <= _PER_TOKEN | {"labels"}:
+        return inputs
+    is_used = mask.any(0)
+    if "labels" in inputs and inputs["labels"].shape == mask.shape:
+        is_used |= (inputs["labels"] != -100).any(0)
+    columns = is_used.nonzero()[:, 0].tolist() or [0]
+    return {key: x[:, columns[0] : columns[-1] + 1] if x.shape == mask.shape else x for key, x in inputs.items()}
+
+
 def group_by_length(lengths: Sequence[int], device: torch.device) -> list[list[int]]:
     """Return the indices of the rows that share each forward pass, longest first."""
     longest_first = sorted(range(len(lengths)), key=lambda row: -lengths[row])

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from itertools import batched
+from itertools import batched, groupby
 from typing import Literal, Self
 
 import torch
@@ -18,6 +18,7 @@ from ..data.rows import Row
 from ..data.store import Example
 from ..layers.route import Route
 from ..mixed_batch import calls
+from ..mixed_batch.architectures import has_length_dependent_rope
 from ..mixed_batch.planning import BASE
 from .loading import AdapterSource, ModelOptions, move_to_device
 from .padding import group_by_length
@@ -223,7 +224,9 @@ class Predictor:
     def _plan_batches(self, lengths: list[int]) -> Iterator[Sequence[int]]:
         """Similar lengths share a batch. An encoder's batch is split further where that saves enough padding."""
         for indices in batched(sorted(range(len(lengths)), key=lengths.__getitem__), self.batch_size):
-            if isinstance(self.task, GenerationTask):  # each new token would take one more pass for each part
+            if has_length_dependent_rope(self.task.root):
+                yield from (list(group) for _, group in groupby(indices, lengths.__getitem__))
+            elif isinstance(self.task, GenerationTask):  # each new token would take one more pass for each part
                 yield indices
             else:
                 groups = group_by_length([lengths[index] for index in indices], self.model.device)

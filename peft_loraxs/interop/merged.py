@@ -2,7 +2,6 @@
 
 import copy
 import os
-import tempfile
 from pathlib import Path
 
 import transformers
@@ -13,7 +12,8 @@ from transformers.utils import cached_file
 from ..files import stage_files
 from ..layers import get_adapted_layers
 from ..layers.heads import get_class_layer, get_module_wrappers
-from .checkpoints import SentenceEncoderSettings, load_multimodal_config
+from .checkpoints import load_multimodal_config
+from .sentence_encoders import EncoderSettings
 
 _PROCESSOR_FILES = (
     "preprocessor_config.json",
@@ -80,28 +80,18 @@ def _restore_other_modalities(merged: PreTrainedModel, staging: Path) -> PreTrai
 
 def _save_sentence_transformer(model: PeftModel, staging: Path, tokenizer: PreTrainedTokenizerBase | None) -> None:
     """A classifier's last layer becomes a `Dense` module, so `encode` returns its logits."""
-    from sentence_transformers import SentenceTransformer
-    from sentence_transformers.sentence_transformer import modules
-
     root, name = model.get_base_model(), model.active_adapters[0]
-    class_layer, settings = get_class_layer(root, name), SentenceEncoderSettings.from_pretrained(root.name_or_path)
+    config = model.active_peft_config
+    class_layer = get_class_layer(root, name)
+    settings = EncoderSettings(config.pooling) if class_layer else EncoderSettings.from_adapter(root, config)
     model.merge_adapter(safe_merge=True)
     for layer in get_adapted_layers(root):
         root.set_submodule(layer.name, layer.base_layer)
     for path, wrapper in get_module_wrappers(root).items():
         root.set_submodule(path, wrapper.modules_to_save[name])
-    with tempfile.TemporaryDirectory() as body_directory:
-        vars(root).pop("peft_config", None)
-        root.base_model.save_pretrained(body_directory)
-        (tokenizer or transformers.AutoTokenizer.from_pretrained(root.name_or_path)).save_pretrained(body_directory)
-        max_length = None if class_layer else settings.max_length
-        body = modules.Transformer(body_directory, max_seq_length=max_length, model_kwargs={"use_kernels": False})
-        width = root.config.get_text_config().hidden_size
-        layers = [body, modules.Pooling(width, model.active_peft_config.pooling), modules.Normalize()]
-        if class_layer is not None:
-            linear = class_layer[1]
-            dense = modules.Dense(width, linear.out_features, linear.bias is not None, activation_function=None)
-            dense.linear.load_state_dict(linear.state_dict())
-            layers.append(dense)
-        prompts = None if class_layer else settings.prompts
-        SentenceTransformer(modules=layers, prompts=prompts, device="cpu").save(str(staging), create_model_card=False)
+    vars(root).pop("peft_config", None)
+    root.base_model.save_pretrained(staging)
+    tokenizer = tokenizer or transformers.AutoTokenizer.from_pretrained(root.name_or_path)
+    tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
+    tokenizer.save_pretrained(staging)
+    settings.write_files(staging, root.config.get_text_config().hidden_size, class_layer and class_layer[1])

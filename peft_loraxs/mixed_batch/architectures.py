@@ -19,9 +19,15 @@ starcoder2 t5 umt5 vit xglm xlm-roberta
 ONE_PASS_MODEL_TYPES = frozenset(_LISTED.split())
 
 
+def has_length_dependent_rope(root: PreTrainedModel) -> bool:
+    """With LongRoPE or dynamic scaling, the longest row of a batch selects the frequencies for all its rows."""
+    parameters = str(getattr(root.config.get_text_config(), "rope_parameters", None))
+    return "longrope" in parameters or "dynamic" in parameters
+
+
 def supports_one_pass(root: PreTrainedModel) -> bool:
     is_upstream = isinstance(root, PreTrainedModel) and type(root).__module__.startswith("transformers.models.")
-    if not is_upstream or root.config.model_type not in ONE_PASS_MODEL_TYPES:
+    if not is_upstream or root.config.model_type not in ONE_PASS_MODEL_TYPES or has_length_dependent_rope(root):
         return False
     body = "" if root.base_model is root else f"{root.base_model_prefix}."
     # Heads may pick some tokens out, and position embeddings have no batch axis.

@@ -21,6 +21,7 @@ from ..config import LoraXSConfig
 from ..inference.loading import AdapterSource, move_to_device, open_bank
 from ..inference.predictor import Predictor
 from ..inference.tasks import EncodingOptions, GenerationTask, create_task
+from ..passwords import redact_passwords
 from . import schemas
 from .catalog import Catalog
 from .completions import create_completion
@@ -98,7 +99,8 @@ def _load_engine(
         return predictor, VllmEngine(predictor, options.batch_size, arguments, load_predictor)
     if vllm_arguments:
         raise ValueError(
-            f"{vllm_arguments[0]} is no flag of `loraxs serve`. Further flags go to vLLM, with --engine vllm."
+            f"{redact_passwords(vllm_arguments[0])} is no flag of `loraxs serve`. Further flags go to vLLM, with "
+            "--engine vllm."
         )
     from .engines.transformers_engine import TransformersEngine
 
@@ -141,7 +143,7 @@ def _build_router(
     handlers: dict[str, Handler], post_paths: list[str], engine: Engine | None, catalog: Catalog
 ) -> ASGIApp:
     async def handle_post(request: Request) -> Response:
-        if (handler := handlers.get(request.scope["path"])) is None:
+        if (handler := handlers.get(request.scope["route_path"])) is None:
             raise RequestError(400, f"This server's model does not have that route. Use {' or '.join(handlers)}.")
         return await handler(request.scope["context"])
 

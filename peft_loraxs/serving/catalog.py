@@ -23,6 +23,7 @@ _BANK_THREADS = 8
 class Caller(NamedTuple):
     has_key: bool
     name: str | None = None  # the one name that a customer's key opens. None opens everything.
+    key: str = ""  # a customer's
 
 
 @dataclass
@@ -44,7 +45,7 @@ class Catalog:
         if self.bank is not None:
             access = await self._read_bank(lambda bank: bank.check_key(key))
             if access.name is not None:
-                return Caller(True, access.name)
+                return Caller(True, access.name, key)
             is_required |= access.is_key_required
         if is_required:
             raise RequestError(401, "The API key is missing or wrong.")
@@ -58,7 +59,7 @@ class Catalog:
         """Return the adapter as the bank has it at this moment. A forbidden name looks like an unknown one."""
         if caller.name in (None, name) and len(name.encode(errors="surrogatepass")) <= MAX_NAME_BYTES:
             if self.bank is not None and (
-                adapter := await self._read_bank(lambda bank: _read_entry(bank, name, revision))
+                adapter := await self._read_bank(lambda bank: _read_entry(bank, caller, name, revision))
             ):
                 return adapter
             if caller.name is None and revision is None and name in (self.base_name, *self.adapters):
@@ -82,15 +83,17 @@ class Catalog:
             raise RequestError(503, "The bank of adapters cannot be read.") from None
 
 
-def _read_entry(bank: AdapterBank, name: str, revision: int | None) -> ServedAdapter | None:
-    vectors, revisions = bank.get_versioned([name])
-    if name not in vectors:
-        return None
-    if revision in (None, revisions[name]):
-        return ServedAdapter(name, vectors[name], revisions[name])
+def _read_entry(bank: AdapterBank, caller: Caller, name: str, revision: int | None) -> ServedAdapter | None:
     try:
-        return ServedAdapter(name, bank.get_revision(name, revision or 0), revision)
+        if revision is None:
+            vectors, revisions = bank.get_versioned([name])
+            adapter = ServedAdapter(name, vectors[name], revisions[name])
+        else:
+            adapter = ServedAdapter(name, bank.get_revision(name, revision), revision)
     except BankError:
         raise
     except KeyError, ValueError:
         return None
+    # After the read: since the request's headers arrived, the name may have been deleted and given to another user.
+    is_revoked = caller.name is not None and bank.check_key(caller.key).name != name
+    return None if is_revoked else adapter

@@ -96,10 +96,12 @@ class Detokenizer:
 class _TokenTable:
     """A tokenizer as `llguidance.TokenizerWrapper` takes it."""
 
-    def __init__(self, tokenizer: PreTrainedTokenizerBase) -> None:
-        self.special_token_ids = tokenizer.all_special_ids
+    def __init__(self, tokenizer: PreTrainedTokenizerBase, size: int) -> None:
+        self.special_token_ids = [index for text, index in tokenizer.get_added_vocab().items() if text.endswith(">")]
+        self.special_token_ids += tokenizer.all_special_ids
         self.bos_token_id, self.eos_token_id = tokenizer.bos_token_id, tokenizer.eos_token_id
         self.tokens = list(map(Vocabulary(tokenizer).get_token_bytes, range(len(tokenizer))))
+        self.tokens += [b""] * (size - len(tokenizer))  # llguidance ignores its `n_vocab` beside this table
         self._ids = {token: index for index, token in enumerate(self.tokens) if token}
 
     def __call__(self, data: bytes) -> list[int]:
@@ -115,4 +117,4 @@ def create_grammar_tokenizer(tokenizer: PreTrainedTokenizerBase, size: int, stop
     try:
         return llguidance.hf.from_tokenizer(tokenizer, size, stops)  # type: ignore[arg-type]
     except ValueError:  # it knows only byte-level and byte-fallback decoders
-        return llguidance.LLTokenizer(llguidance.TokenizerWrapper(_TokenTable(tokenizer)), size, stops)
+        return llguidance.LLTokenizer(llguidance.TokenizerWrapper(_TokenTable(tokenizer, size)), size, stops)

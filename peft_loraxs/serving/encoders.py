@@ -54,7 +54,9 @@ class EncoderService:
         assert isinstance(self.task, EmbeddingTask)
         if request.dimensions not in (None, size := self.task.root.config.hidden_size):
             raise RequestError(400, f"`dimensions`: this model's embeddings have {size}.")
-        texts = [self.task.settings.get_prompt(request.input_type) + text for text in _strip_texts(request.input)]
+        texts = self.task.prepare_texts(
+            [request.input] if isinstance(request.input, str) else request.input, request.input_type
+        )
         examples = await asyncio.to_thread(self._tokenize_texts, [texts], request.truncate)
         embeddings = await self._predict_examples(self.embedder, examples, context)
         if not all(embedding.isfinite().all() for embedding in embeddings):

@@ -4,7 +4,7 @@ import logging
 
 from starlette.responses import JSONResponse
 
-from .engines.base import NonFiniteOutputError
+from .engines.base import GrammarError, NonFiniteOutputError
 
 logger = logging.getLogger(__name__)
 _CODES = {401: "invalid_api_key", 404: "not_found", 429: "queue_full"}
@@ -22,6 +22,8 @@ class RequestError(Exception):
             return error
         if isinstance(error, NonFiniteOutputError):
             return cls(500, str(error), "non_finite_output")
+        if isinstance(error, GrammarError):
+            return cls(400, str(error), "grammar_failed")
         logger.error("A request failed.", exc_info=error)
         return cls(500, f"The model failed on this request with {type(error).__name__}.")
 

@@ -1,6 +1,7 @@
 """From a validated request to the progress of its choices, on any engine."""
 
 import asyncio
+import math
 import time
 from collections.abc import AsyncGenerator, Callable, Sequence
 from contextlib import aclosing
@@ -18,12 +19,17 @@ from .metrics import ServerMetrics
 from .middleware import RequestContext
 from .schemas import MAX_RESULTS, ChatRequest, CompletionRequest, GenerationRequest
 from .structured_output import (
+    REASONING_START,
     JsonCallParser,
+    JsonParser,
     MessageDelta,
     OutputParser,
     PlainParser,
+    ReasoningParser,
     TemplateParser,
     build_grammar,
+    build_reasoning_prefix,
+    check_json_completion,
     find_response_template,
     select_tools,
 )
@@ -49,6 +55,7 @@ class Choice:
     echo: str = ""
     is_empty: bool = False  # `max_tokens` is 0
     max_tool_calls: int | None = None
+    has_reasoning: bool = False  # the prompt ends within a reasoning block
     token_count: int = 0
 
 
@@ -69,6 +76,8 @@ class GenerationService:
         self.vocabulary_size = task.root.get_input_embeddings().weight.shape[0]
         self.stop_token_ids = {is_chat: task.get_stop_token_ids(is_chat) for is_chat in (False, True)}
         self.response_template = find_response_template(task.tokenizer)
+        self.json_prefix = "" if task.is_causal else '" "?'  # SentencePiece starts a text with a space
+        self.suppressed_tokens = dict.fromkeys(self.defaults.suppress_tokens or (), -math.inf)
         metrics.queued.set_function(self.slots.count_waiters)
 
     async def prepare_generation(self, request: CompletionRequest | ChatRequest, context: RequestContext) -> Generation:
@@ -107,6 +116,7 @@ class GenerationService:
 
     async def _run_choice(self, choice: Choice, context: RequestContext, report: Callable[[Progress], None]) -> None:
         request, call_count = choice.request, 0
+        texts = []
         detokenizer = Detokenizer(self.vocabulary, choice.stops, self.task.is_causal)
         async with aclosing(self.engine.generate_tokens(request)) as outputs:
             async for output in outputs:
@@ -123,6 +133,9 @@ class GenerationService:
                     text = "" if is_stop else detokenizer.decode_token(token.id)
                     if is_final := is_stop or detokenizer.has_stopped or choice.token_count >= request.max_tokens:
                         text += detokenizer.flush_text()
+                    texts.append(text)
+                    if is_stop and request.grammar:
+                        check_json_completion("".join(texts), choice.has_reasoning)
                     delta = choice.parser.parse_text(text, is_final)
                     calls = delta.tool_calls[: choice.max_tool_calls]
                     call_count += len(calls)
@@ -141,7 +154,7 @@ class GenerationService:
         if (scores_prompt := request.echo and request.logprobs is not None) and not self.engine.can_score_prompt:
             raise RequestError(400, "This model's architecture cannot give a prompt's log-probabilities here.")
         prompts = [self.task.encode_prompt(prompt) if isinstance(prompt, str) else prompt for prompt in given]
-        choices, grammar = [], build_grammar(request.response_format, [], False)
+        choices, grammar = [], build_grammar(request.response_format, [], False, self.json_prefix)
         for prompt, copy_index in product(prompts, range(request.n)):
             sequence = self._build_sequence(request, context, prompt, request.max_tokens, copy_index, bool(grammar))
             sequence = replace(sequence, top_logprobs=request.logprobs, scores_prompt=scores_prompt, grammar=grammar)
@@ -156,18 +169,23 @@ class GenerationService:
             prompt = self.task.encode_prompt(messages, all_tools if tools else None)
         except ValueError as error:
             raise RequestError(400, f"The request {error}") from None
-        choices, grammar = [], build_grammar(request.response_format, tools, is_call_required)
+        has_reasoning = str(self.task.tokenizer.decode(prompt[-16:])).rstrip().endswith(REASONING_START)
+        prefix = build_reasoning_prefix(self.task.tokenizer) if has_reasoning else self.json_prefix
+        choices, grammar = [], build_grammar(request.response_format, tools, is_call_required, prefix)
         max_tokens = request.max_completion_tokens or request.max_tokens
         for copy_index in range(request.n):
             sequence = self._build_sequence(request, context, prompt, max_tokens, copy_index, True)
             sequence = replace(
                 sequence, top_logprobs=request.top_logprobs if request.logprobs else None, grammar=grammar
             )
-            parser: OutputParser = JsonCallParser(tools) if grammar and tools else PlainParser()
-            if self.response_template is not None and not grammar:
+            parser: OutputParser = PlainParser()
+            if grammar:
+                parser = JsonCallParser(tools) if tools else JsonParser()
+                parser = ReasoningParser(parser) if has_reasoning else parser
+            elif self.response_template is not None:
                 parser = TemplateParser(self.task.tokenizer, self.response_template, prompt, tools)
             max_calls = None if request.parallel_tool_calls else 1
-            choices.append(Choice(sequence, parser, _get_stops(request), "", max_tokens == 0, max_calls))
+            choices.append(Choice(sequence, parser, _get_stops(request), "", max_tokens == 0, max_calls, has_reasoning))
         return Generation(choices, len(prompt))
 
     def _build_sequence(
@@ -201,7 +219,7 @@ class GenerationService:
             **settings,
             presence_penalty=request.presence_penalty,
             frequency_penalty=request.frequency_penalty,
-            logit_bias=request.logit_bias,
+            logit_bias=request.logit_bias | self.suppressed_tokens,
             seed=None if request.seed is None else (request.seed + copy_index) % 2**63,
         )
         stops = self.stop_token_ids[is_chat] + request.stop_token_ids

@@ -42,11 +42,12 @@ class AdmissionMiddleware:
         if scope["type"] == "lifespan":
             return await self.app(scope, receive, send)
         has_started = False
+        scope["route_path"] = scope["path"].removeprefix(scope.get("root_path", ""))
 
         async def count_response(message: Message) -> None:
             nonlocal has_started
             if message["type"] == "http.response.start":
-                has_started, path = True, scope["path"]
+                has_started, path = True, scope["route_path"]
                 route = path if path in (*self.post_paths, "/health", "/metrics", "/v1/models") else "other"
                 self.metrics.requests.labels(route, message["status"]).inc()
             await send(message)
@@ -61,7 +62,7 @@ class AdmissionMiddleware:
         return None
 
     async def _handle_request(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["path"] == "/health":
+        if scope["route_path"] == "/health":
             return await self.app(scope, receive, send)
         headers, arrival_time = Headers(scope=scope), time.perf_counter()
         scheme, _, key = headers.get("authorization", "").rpartition(" ")
@@ -72,7 +73,7 @@ class AdmissionMiddleware:
             self._check_host(headers.get("host", ""))
         if scope["method"] == "GET":
             return await self.app(scope, receive, send)
-        if scope["method"] != "POST" or scope["path"] not in self.post_paths:
+        if scope["method"] != "POST" or scope["route_path"] not in self.post_paths:
             raise RequestError(404, "There is no such route.")
         body = await self._read_body(headers, receive)
         adapter = await self._find_adapter(caller, body)

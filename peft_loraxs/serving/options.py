@@ -23,7 +23,7 @@ class ServeOptions(ModelOptions):
         max_request_bytes: The largest body of a request.
     """
 
-    adapter: AdapterSource
+    adapter: AdapterSource = field(repr=False)
     engine: Literal["transformers", "vllm"] = "transformers"
     host: str = "127.0.0.1"
     port: int = 8000

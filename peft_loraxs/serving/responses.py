@@ -39,6 +39,9 @@ async def create_response(service: GenerationService, request: ResponsesRequest,
         except RequestError as error:
             service.metrics.errors.labels(error.status).inc()
             yield f"event: error\n{format_event(error.to_dict() | {'type': 'error', 'sequence_number': number})}"
+            failed = builder.response | {"status": "failed", "error": {"code": "server_error", "message": str(error)}}
+            event = {"type": "response.failed", "response": failed, "sequence_number": number + 1}
+            yield f"event: response.failed\n{format_event(event)}"
 
     if request.stream:
         return StreamingResponse(stream_events(), media_type="text/event-stream")

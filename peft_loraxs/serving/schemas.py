@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator
 
 from .errors import RequestError
 
@@ -113,3 +113,13 @@ class EmbeddingRequest(Request):
     encoding_format: Literal["float", "base64"] = "float"
     dimensions: int | None = None
     truncate: bool = False
+
+    @field_validator("input", mode="before")
+    @classmethod
+    def reject_token_ids(cls, value: object) -> object:
+        if isinstance(value, list) and any(isinstance(item, int | list) for item in value):
+            raise ValueError(
+                "token ids are not accepted, since they may be another tokenizer's. Send text: in LangChain, set "
+                "check_embedding_ctx_length=False"
+            )
+        return value

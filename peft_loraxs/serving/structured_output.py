@@ -1,21 +1,34 @@
 """Tool calls, reasoning and JSON: grammars for a request's constraints, and parsers for the model's text."""
 
 import json
+import subprocess
+import sys
 import uuid
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import lru_cache
 from typing import Protocol
 
 import llguidance
 from transformers import PreTrainedTokenizerBase
 
 from ..data.conversations import Tool
+from .engines.base import GrammarError
 from .errors import RequestError
 from .schemas import Json
 
 _REASONING_FIELDS = ("reasoning_content", "thinking")
 _JSON_STYLE = {"item_separator": ", ", "key_separator": ": ", "whitespace_flexible": False}  # which bounds the output
+_NO_PARAMETERS = {"type": "object", "properties": {}, "additionalProperties": False}
+REASONING_START = "<think>"
+_REASONING_END = "</think>"
+# llguidance recurses in native code over nesting, references and lists, and a stack overflow ends the process.
+_MAX_SCHEMA_DEPTH = 64
+_MAX_SCHEMA_VALUES = 20_000
+_MAX_SCHEMA_REFERENCE_DEPTH = 2_000  # the sum of the depths of all `$ref`s, which bounds any path through them
+_MAX_SCHEMA_MEMBERS = 1_000  # of one object or array, other than an `enum`
+_COMPILE_TIMEOUT_SECONDS = 3
 
 
 @dataclass
@@ -56,6 +69,37 @@ class JsonCallParser:
             if isinstance(value, dict) and value.keys() == {"name", "arguments"} and value["name"] in self.names:
                 return MessageDelta(tool_calls=[_build_tool_call(value)])
         return MessageDelta(self.text)
+
+
+class ReasoningParser:
+    """For output that starts within a reasoning block. The text after that block goes to `parser`."""
+
+    def __init__(self, parser: OutputParser) -> None:
+        self.parser = parser
+        self.held_text = ""
+        self.is_reasoning = True
+
+    def parse_text(self, text: str, is_final: bool) -> MessageDelta:
+        if not self.is_reasoning:
+            return self.parser.parse_text(text, is_final)
+        reasoning, marker, rest = (self.held_text + text).partition(_REASONING_END)
+        if marker or is_final:
+            self.is_reasoning = False
+            return replace(self.parser.parse_text(rest, is_final), reasoning=reasoning)
+        self.held_text = reasoning[-len(_REASONING_END) :]
+        return MessageDelta(reasoning=reasoning[: -len(_REASONING_END)])
+
+
+class JsonParser:
+    """For output that a grammar constrains, with no tools."""
+
+    def __init__(self) -> None:
+        self.has_started = False
+
+    def parse_text(self, text: str, is_final: bool) -> MessageDelta:
+        text = text if self.has_started else text.lstrip()
+        self.has_started |= bool(text)
+        return MessageDelta(text)
 
 
 class TemplateParser:
@@ -117,13 +161,14 @@ def select_tools(tools: list[Tool], tool_choice: str | Json) -> tuple[list[Tool]
     return selected, is_required
 
 
-def build_grammar(response_format: Json, tools: list[Tool], is_call_required: bool) -> str | None:
-    """Return a Lark grammar, or None if the output is unconstrained."""
+def build_grammar(response_format: Json, tools: list[Tool], is_call_required: bool, prefix: str = "") -> str | None:
+    """Return a Lark grammar, or None if the output is unconstrained. `prefix` may come before the JSON."""
     kind, alternatives = response_format.get("type", "text"), []
     if kind not in ("text", "json_object", "json_schema"):
         raise RequestError(400, "`response_format` must have the type text, json_object or json_schema.")
     if kind == "text" and not is_call_required:
         return None
+    _check_schema_limits([response_format, *tools])
     if not is_call_required:
         specification = response_format.get("json_schema", response_format)
         schema = (
@@ -134,12 +179,70 @@ def build_grammar(response_format: Json, tools: list[Tool], is_call_required: bo
         alternatives.append(_format_schema(schema))
     for function in (tool["function"] for tool in tools):
         opening = json.dumps(f'{{"name": {json.dumps(function.get("name"))}, "arguments": ')
-        alternatives.append(f'{opening} {_format_schema(function.get("parameters") or {"type": "object"})} "}}"')
-    grammar = "start: " + " | ".join(f"option_{index}" for index in range(len(alternatives)))
+        alternatives.append(f'{opening} {_format_schema(function.get("parameters") or _NO_PARAMETERS)} "}}"')
+    grammar = f"start: prefix value\nprefix: {prefix}\nvalue: "
+    grammar += " | ".join(f"option_{index}" for index in range(len(alternatives)))
     grammar += "".join(f"\noption_{index}: {text}" for index, text in enumerate(alternatives))
+    if grammar.count('"pattern') > 1:
+        _check_compile_time(grammar)
     if error := llguidance.LLMatcher.validate_grammar(llguidance.LLMatcher.grammar_from_lark(grammar)):
         raise RequestError(400, f"The JSON schema cannot be enforced: {error[:300]}")
     return grammar
+
+
+def build_reasoning_prefix(tokenizer: PreTrainedTokenizerBase) -> str:
+    """Return the rule for any text up to the end of a reasoning block. llguidance matches an added token by its id."""
+    if (token_id := tokenizer.get_added_vocab().get(_REASONING_END)) is not None:
+        return rf"/(.|\n)*/ <[{token_id}]> /\n{{0,2}}/"
+    return f'reasoning /\\n{{0,2}}/\nreasoning[lazy]: /(.|\\n)*/ "{_REASONING_END}"'
+
+
+def check_json_completion(text: str, has_reasoning: bool) -> None:
+    """After an error, llguidance allows only a stop token, which every engine would report as a normal end."""
+    try:
+        json.loads(text.partition(_REASONING_END)[2] if has_reasoning else text, parse_int=str)
+    except ValueError:
+        raise GrammarError from None
+
+
+@lru_cache(maxsize=64)
+def _check_compile_time(grammar: str) -> None:
+    """The intersection of regexes can take exponential time and memory, and only a process can be interrupted."""
+    code = "import sys; from llguidance import LLMatcher; LLMatcher.validate_grammar(sys.stdin.read())"
+    try:
+        subprocess.run(
+            [sys.executable, "-P", "-c", code],
+            input=grammar,
+            text=True,
+            capture_output=True,
+            timeout=_COMPILE_TIMEOUT_SECONDS,
+            check=True,
+        )
+    except subprocess.SubprocessError:
+        raise RequestError(
+            400, f"The JSON schema's patterns take over {_COMPILE_TIMEOUT_SECONDS} seconds to compile."
+        ) from None
+
+
+def _check_schema_limits(schemas: list[Json]) -> None:
+    pending: list[tuple[object, object, int]] = [(None, schemas, 0)]
+    value_count = reference_depth = 0
+    while pending:
+        key, value, depth = pending.pop()
+        members = (
+            value.items() if isinstance(value, dict) else list(enumerate(value)) if isinstance(value, list) else []
+        )
+        value_count += len(members)
+        reference_depth += depth if key == "$ref" else 0
+        for description, actual, limit in (
+            ("levels of nesting", depth, _MAX_SCHEMA_DEPTH),
+            ("JSON values", value_count, _MAX_SCHEMA_VALUES),
+            ("members of one object or array", 0 if key == "enum" else len(members), _MAX_SCHEMA_MEMBERS),
+            ("levels in the sum of the depths of all `$ref`s", reference_depth, _MAX_SCHEMA_REFERENCE_DEPTH),
+        ):
+            if actual > limit:
+                raise RequestError(400, f"A request's JSON schemas may have at most {limit:,} {description}.")
+        pending += [(name, member, depth + 1) for name, member in members]
 
 
 def _format_schema(schema: object) -> str:

@@ -1,13 +1,8 @@
 """Creates or opens the bank of a run, and trains its pooled adapter."""
 
-import hashlib
 import json
 import logging
-import re
-import unicodedata
-from collections import defaultdict
-from collections.abc import Iterable, Sequence
-from itertools import chain
+from dataclasses import replace
 
 from transformers import TrainingArguments, set_seed
 
@@ -17,6 +12,7 @@ from ..bank.storage import open_storage
 from ..checkpoint.vector_type import AdapterVector
 from ..checkpoint.vectors import get_adapter_vector
 from ..data.columns import Table
+from ..data.store import hash_values
 from ..files import read_loraxs_adapter
 from ..inference.loading import LoadedAdapter
 from ..interop.hub import resolve_adapter_directory
@@ -46,9 +42,9 @@ def prepare_bank(
             raise ValueError(
                 "A file is locked only within one machine. On several, pass a postgresql:// URL as --bank."
             )
-        if ranks.rank == 0 and not storage.has_bank():
+        if ranks.index == 0 and not storage.has_bank():
             objective = _create_bank(options, table, args)
-        ranks.wait_for_all("created")
+        ranks.wait_for_all()
         bank = AdapterBank.open(options.bank)
     bank.check_writable()
     _check_fixed_options(options, bank)
@@ -58,9 +54,9 @@ def prepare_bank(
     if objective is None:
         model.set_requires_grad("default")
         objective = create_objective(build_task(options, LoadedAdapter(model, None, bank)), table, options, args, False)
-    if ranks.rank == 0:
+    if ranks.index == 0:
         _update_shared_state(options, bank, objective)
-    ranks.wait_for_all("pooled")
+    ranks.wait_for_all()
     if bank.pooled is not None and not bank.settings.shares_pooled:
         logger.warning(
             "This bank's pooled adapter was trained on all users' rows, so new users do not start from it. "
@@ -68,23 +64,6 @@ def prepare_bank(
         )
     _freeze_shared_modules(objective)
     return bank, objective
-
-
-def find_similar_names(names: Sequence[str], bank: AdapterBank) -> list[list[str]]:
-    """Return the groups of distinct names that may mean one user, among `names` and between them and the bank's."""
-    groups: dict[str, dict[str, None]] = defaultdict(dict)
-    for index, name in enumerate(chain(names, bank)):
-        key = re.sub(r"^([+-]?\d+)\.0*$", r"\1", unicodedata.normalize("NFKC", name).casefold().strip())
-        if index < len(names) or key in groups:
-            groups[key][name] = None
-    return [list(group) for group in groups.values() if len(group) > 1]
-
-
-def hash_values(values: Iterable[object]) -> str:
-    digest = hashlib.sha256()
-    for value in values:
-        digest.update(json.dumps(value, default=str).encode())
-    return digest.hexdigest()[:32]
 
 
 def _create_bank(options: TrainOptions, table: Table, args: TrainingArguments) -> Objective:
@@ -153,7 +132,10 @@ def _train_pooled(
     if (digest := hash_values(row.values for row in table)) == skip_digest:
         return start, digest
     logger.info(f"Training the pooled adapter on {table.source}. Every new user starts from it.")
-    objective.configure_for_table(table)
+    if table.kind not in ("preference", "feedback"):
+        options = replace(options, chat=None, beta=TrainOptions.beta)
+        options.trainer_options = objective.options.trainer_options
+    objective = create_objective(objective.task, table, options, objective.args, objective.is_new_config)
     if not options.modules_to_save:
         _freeze_shared_modules(objective)
     objective.load_start(start, "update" if options.adapter else "new")

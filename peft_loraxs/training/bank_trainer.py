@@ -28,7 +28,8 @@ from ..checkpoint.vectors import replace_classes, rescale_vector, validate_vecto
 from ..compat.torch_internals import BatchNorm
 from ..compat.trainer import ExternalStateTrainer
 from ..data.labels import MULTIPLE
-from ..inference.padding import Batch, split_by_length
+from ..inference.padding import Batch, split_by_length, trim_padding
+from ..inference.tasks.language import has_router_loss
 from ..layers import get_adapted_layers
 from ..layers.heads import get_class_layer, get_class_layer_name, get_module_wrappers
 from ..layers.route import Route
@@ -95,7 +96,7 @@ class BankTrainer(ExternalStateTrainer):
         self.conflicts: list[str] = []
         self.failures: list[str] = []
         self.schedules: Sequence[Sequence[float]] = ()
-        self._is_one_pass = supports_one_pass(self.root)
+        self._is_one_pass = supports_one_pass(self.root) and not has_router_loss(self.root)
         self._reject_merged_adapters()
         if not base_dropout:
             disable_base_dropout(self.model)
@@ -220,10 +221,10 @@ class BankTrainer(ExternalStateTrainer):
         if not self._is_one_pass:
             is_sliced = can_slice(self.root, inputs, size)
             parts = [
-                (rows, slice_inputs(inputs, rows) if is_sliced else inputs)
+                (rows, trim_padding(slice_inputs(inputs, rows)) if is_sliced else inputs)
                 for rows in group_rows_by_name(users).values()
             ]
-        elif is_training and not self.root.config.is_encoder_decoder:
+        elif is_training and not (self.root.config.is_encoder_decoder or self.args.neftune_noise_alpha):
             parts, is_sliced = list(split_by_length(inputs)), True
         else:
             parts, is_sliced = [(list(range(size)), inputs)], True

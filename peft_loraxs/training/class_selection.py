@@ -57,7 +57,7 @@ def _extend_labels(current: Labels, rows: Iterable[Row], options: TrainOptions) 
         return current
     problem_type = options.problem_type or (None if current.problem_type == SINGLE else current.problem_type)
     minus_one = options.minus_one or ("label" if current.find_index("-1") is not None else None)
-    observed = Labels.from_rows(rows, problem_type, minus_one, min_classes=1)
+    observed = Labels.from_rows(rows, problem_type, minus_one, min_classes=1, known_classes=current.names)
     if observed.problem_type != current.problem_type:
         raise ValueError(f"The adapter is for {current.problem_type}, and these rows are for {observed.problem_type}.")
     return Labels(current.extend_classes(observed.classes or []).classes, current.problem_type, observed.minus_one)

@@ -19,10 +19,12 @@ from .trainer import MAX_R_VALUE
 
 
 def can_train_jointly(objective: Objective) -> bool:
-    """Dropout draws one mask for a batch, so its result would depend on the other users."""
+    """Dropout and NEFTune draw their noise for a batch, so its values would depend on the other users."""
     options = objective.options
     has_dropout = options.base_dropout or objective.model.active_peft_config.lora_dropout
-    is_plain = not (has_dropout or options.optim or objective.args.label_smoothing_factor)
+    is_plain = not (
+        has_dropout or objective.args.neftune_noise_alpha or options.optim or objective.args.label_smoothing_factor
+    )
     return type(objective) is Objective and isinstance(objective.task, GenerationTask) and is_plain
 
 

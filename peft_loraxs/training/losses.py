@@ -7,7 +7,7 @@ from torch.nn import functional
 
 from ..basis import get_working_dtype
 from ..inference.padding import Batch
-from ..inference.tasks.language import shift_labels
+from ..inference.tasks.language import has_router_loss, shift_labels
 
 
 def compute_example_losses(model: PeftModel, inputs: Batch, is_multi_label: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -16,8 +16,10 @@ def compute_example_losses(model: PeftModel, inputs: Batch, is_multi_label: Tens
         raise ValueError("Joint training needs `labels` in each batch.")
     inputs, is_generative = dict(inputs), model.can_generate()
     is_causal = is_generative and not model.config.is_encoder_decoder
-    labels = inputs["labels"] if is_generative and not is_causal else inputs.pop("labels")  # a decoder reads them
-    logits = model(**inputs, **{"use_cache": False} if is_generative else {}).logits
+    needs_labels = is_generative and (has_router_loss(model) or not is_causal)  # a decoder reads them
+    labels = inputs["labels"] if needs_labels else inputs.pop("labels")
+    output = model(**inputs, **{"use_cache": False} if is_generative else {})
+    logits = output.logits
     if labels.is_floating_point():
         return (
             _compute_score_losses(logits, labels, is_multi_label),
@@ -31,6 +33,8 @@ def compute_example_losses(model: PeftModel, inputs: Batch, is_multi_label: Tens
     losses = scores.new_zeros(labels.shape).masked_scatter(
         is_scored, functional.cross_entropy(scores, labels[is_scored], reduction="none")
     )
+    if needs_labels and has_router_loss(model):
+        losses = losses + is_scored * (output.loss - losses.sum() / is_scored.sum())
     return losses.view(len(labels), -1).sum(1), is_scored.view(len(labels), -1).sum(1), logits
 
 

@@ -12,7 +12,7 @@ from ..data.columns import Table
 from ..data.labels import Labels
 from ..inference.loading import LoadedAdapter
 from ..inference.tasks import Task, create_task
-from ..interop.checkpoints import SentenceEncoderSettings
+from ..interop.sentence_encoders import EncoderSettings
 from ..layers.heads import find_untrained_heads, get_class_layer, get_class_layer_name, is_classifier
 from ..layers.pooling import find_untrained_hidden_layers
 from ..optim import disable_base_dropout
@@ -62,6 +62,8 @@ def _create_adapter(options: TrainOptions, table: Table, teacher_labels: Labels 
     has_new_head = get_class_layer_name(base) in find_untrained_heads(base)
     config.pooling = _choose_pooling(options, base, config, has_new_head)
     config.identity_layers = (find_untrained_hidden_layers(base) or None) if has_new_head else None
+    if config.task_type == "FEATURE_EXTRACTION":
+        config.encoder_settings = EncoderSettings.from_adapter(base, config).to_record()
     if config.task_type == "CAUSAL_LM":
         config.exclude_modules = _match_other_modalities(base)
     if options.max_bytes is not None:
@@ -114,7 +116,7 @@ def _choose_pooling(
         if base.config.is_encoder_decoder or (config.task_type == "SEQ_CLS" and not has_new_head):
             raise ValueError("--pooling mean needs an encoder or a decoder that has no trained classification head.")
         return "mean"
-    trained_pooling = SentenceEncoderSettings.from_pretrained(base.name_or_path).pooling
+    trained_pooling = EncoderSettings.from_pretrained(base.name_or_path).pooling
     if config.task_type == "FEATURE_EXTRACTION":
         return trained_pooling or "mean"
     return (

@@ -1,7 +1,9 @@
 """The options of `train_adapter` and `train_bank`, which are also the flags of `loraxs train`."""
 
+import logging
 import math
 import os
+import re
 from collections.abc import Iterable
 from dataclasses import MISSING, dataclass, field, fields
 from enum import Enum
@@ -10,14 +12,20 @@ from typing import Any, Literal, Self
 
 import torch
 import yaml
-from transformers import TrainingArguments
+from accelerate import PartialState
+from peft import PeftConfig
+from transformers import PreTrainedModel, TrainingArguments
 
 from ..bank import AdapterBank, BankLocation
+from ..compat.torch_internals import has_fast_bfloat16
+from ..compat.trainer import restrict_to_one_device
 from ..data.columns import DataOptions, Table
 from ..data.rows import DatasetSource
 from ..inference.loading import ModelOptions
 from ..inference.tasks import EncodingOptions
+from ..passwords import reject_password
 
+logger = logging.getLogger(__name__)
 CONFIG_OPTIONS = ("r", "lora_alpha", "lora_dropout", "target_modules", "modules_to_save", "save_basis")
 TRAINER_DEFAULTS = {"warmup_steps": 0.05, "logging_steps": 10, "save_total_limit": 2}
 # Trainer leaves these to the script that calls it, or they belong to its own way of pushing.
@@ -30,18 +38,22 @@ _UNUSED_TRAINER_OPTIONS = (
     "hub_revision",
     "hub_token",
 )
-_BANK_OPTIONS = ("bank_dtype", "users_per_commit", "pooled_dataset", "max_revisions")
+_BANK_OPTIONS = (
+    "bank_dtype",
+    "users_per_step",
+    "users_per_commit",
+    "pooled_dataset",
+    "max_revisions",
+    "allow_similar_names",
+)
 _ADAMW_OPTIONS = ("adam_beta1", "adam_beta2", "adam_epsilon", "optim_args", "optim_target_modules")
-_IDENTITY_OPTIONS = (
-    *(*CONFIG_OPTIONS, "learning_rate", "head_learning_rate", "optim", "teacher", "max_bytes", "load_in_4bit"),
-    *(
-        "load_in_8bit",
-        "per_device_train_batch_size",
-        "gradient_accumulation_steps",
-        "lr_scheduler_type",
-        "warmup_steps",
-    ),
-    *("weight_decay", "max_grad_norm", "seed", "data_seed", "train_sampling_strategy", "label_smoothing_factor"),
+# The options that neither change what a step computes, nor show in the tokenized data, may differ in a resumed run.
+_RESUMABLE_OPTIONS = re.compile(
+    r"num_train_epochs|max_steps|model_name_or_path|tokenizer|adapter|bank.*|.*dataset.*|.*_column|max_.*_samples"
+    r"|(overwrite_)?output_dir|resume_.*|restore_.*|ignore_data_skip|allow_.*|gate_tolerance|trust_remote_code"
+    r"|users_per_.*|max_revisions|.*eval.*|.*_for_.*|load_best.*|greater_is_better|prediction_.*|save_(?!basis).*"
+    r"|log.*|report_to|run_name|project|trackio.*|disable_tqdm|include_.*|skip_.*|debug|.*hub.*|use_cpu|local_rank"
+    r"|dataloader_(?!drop_last).*|.*checkpoint.*|torch_.*|ddp_.*|fsdp.*|deepspeed.*|.*_config|trainer_options"
 )
 _PATH_OPTIONS = ("model_name_or_path", "adapter", "teacher", "output_dir")
 
@@ -70,6 +82,8 @@ class TrainOptions(ModelOptions, DataOptions, EncodingOptions):
         eval_dataset: Held-out data. An update that raises its loss by more than --gate_tolerance is not written.
         gate_tolerance: The allowed increase of the held-out loss, as a fraction of it.
         allow_regression: Write an update even if it raises the held-out loss.
+        allow_similar_names: Accept a new name that differs from another only in case, spaces or number format.
+        allow_embedding_change: Replace an embedding adapter, whose stored embeddings must then be computed again.
         dataset_train_split: The split of a Hub dataset to train on.
         dataset_test_split: The split of a Hub dataset to evaluate on.
         max_train_samples: Train on a random sample of this size. With --bank, for each user.
@@ -100,7 +114,7 @@ class TrainOptions(ModelOptions, DataOptions, EncodingOptions):
     teacher: str | None = None
     teacher_samples: int = 2
     max_new_tokens: int = 128
-    bank: BankLocation | AdapterBank | None = None
+    bank: BankLocation | AdapterBank | None = field(default=None, repr=False)
     adapter_column: str | None = None
     pooled_dataset: DatasetSource | None = None
     bank_dtype: Literal["float32", "float16", "bfloat16", "int8", "int4"] | None = None
@@ -111,6 +125,8 @@ class TrainOptions(ModelOptions, DataOptions, EncodingOptions):
     eval_dataset: DatasetSource | None = None
     gate_tolerance: float = 0.05
     allow_regression: bool = False
+    allow_similar_names: bool = False
+    allow_embedding_change: bool = False
     dataset_train_split: str = "train"
     dataset_test_split: str = "validation"
     max_train_samples: int | None = None
@@ -141,6 +157,8 @@ class TrainOptions(ModelOptions, DataOptions, EncodingOptions):
         for name in _PATH_OPTIONS:
             if isinstance(keywords.get(name), str | os.PathLike):
                 keywords[name] = os.path.expanduser(keywords[name])  # noqa: PTH111 (it may be a Hub id)
+        for name in keywords.keys() - {"bank"}:
+            reject_password(keywords[name])
         options = cls(**{name: value for name, value in keywords.items() if name in names})
         options.trainer_options = {name: value for name, value in keywords.items() if name not in names}
         options.validate_options()
@@ -196,6 +214,18 @@ class TrainOptions(ModelOptions, DataOptions, EncodingOptions):
     def is_rejected_by_gate(self, loss_before: float, loss_after: float) -> bool:
         return not self.allow_regression and not loss_after <= (1 + self.gate_tolerance) * loss_before
 
+    def load_base_model(self, config: PeftConfig, **arguments: object) -> PreTrainedModel:
+        """Without the loss scaler of `fp16`, gradients underflow in float16, so such weights are converted."""
+        base = super().load_base_model(config, **arguments)
+        has_scaler = self.get_option("fp16") or os.environ.get("ACCELERATE_MIXED_PRECISION") == "fp16"
+        if base.dtype == torch.float16 and not (has_scaler or self.get_option("deepspeed")):
+            dtype = torch.bfloat16 if has_fast_bfloat16(PartialState().device) else torch.float32
+            logger.info(f"The float16 weights are trained on as {dtype}. With --fp16, they stay in float16.")
+            for tensor in (*base.parameters(), *base.buffers()):
+                if tensor.dtype == torch.float16:
+                    tensor.data = tensor.data.to(dtype)
+        return base
+
     def load_table(
         self,
         dataset: DatasetSource,
@@ -210,11 +240,13 @@ class TrainOptions(ModelOptions, DataOptions, EncodingOptions):
         values = TRAINER_DEFAULTS | {"dataloader_pin_memory": torch.cuda.is_available()} | self.trainer_options
         values |= {"output_dir": str(output_dir), "push_to_hub": False, "resume_from_checkpoint": None}
         values |= {"remove_unused_columns": False} | ({"optim": self.optim} if self.optim else {})
-        return TrainingArguments(**values | overrides)  # type: ignore[arg-type]
+        arguments_class = TrainingArguments if self.bank is None else restrict_to_one_device(TrainingArguments)
+        return arguments_class(**values | overrides)  # type: ignore[arg-type]
 
     def get_identity(self) -> dict[str, object]:
         """Return the settings that a resumed run must share with the one that it continues. Its length may change."""
-        return {name: self.get_option(name) for name in _IDENTITY_OPTIONS}
+        names = sorted(x.name for x in (*fields(self), *fields(TrainingArguments)) if x.init)
+        return {name: self.get_option(name) for name in names if not _RESUMABLE_OPTIONS.fullmatch(name)}
 
     def format_config(self) -> str:
         """Return a YAML file for `--config`, without the objects that only Python can pass."""

@@ -12,13 +12,14 @@ from transformers import TrainerCallback, TrainerControl, TrainerState, Training
 
 from ..bank.class_statistics import STATISTICS_FILE
 from ..files import ADAPTER_FILES, stage_files
-from ..interop.hub import LABELS_FILE, TOKENIZER_FILES
+from ..interop.hub import LABELS_FILE, TOKENIZER_FILES, copy_files
+from ..interop.sentence_encoders import ENCODER_FILES
 from .trainer import DivergenceError
 
 CONFIG_FILE, RESULTS_FILE = "loraxs_config.yaml", "eval_results.json"
 _RECORD_FILE = "loraxs_run.json"
 _PENDING_DIRECTORY = "unfinished"  # a new run's checkpoints, while those of the run that it replaces still exist
-_RESERVED_FILES = (CONFIG_FILE, RESULTS_FILE, LABELS_FILE, STATISTICS_FILE, *TOKENIZER_FILES)
+_RESERVED_FILES = (CONFIG_FILE, RESULTS_FILE, LABELS_FILE, STATISTICS_FILE, *TOKENIZER_FILES, *ENCODER_FILES)
 
 
 class OutputDirectory(TrainerCallback):
@@ -41,7 +42,7 @@ class OutputDirectory(TrainerCallback):
         )
 
     def check_identity(self, identity: dict[str, object]) -> None:
-        self.identity = json.loads(json.dumps(identity))
+        self.identity = json.loads(json.dumps(identity, default=str))
         if self.checkpoint is None:
             return
         if (recorded := _read_record(self.checkpoint).get("identity")) is None:
@@ -49,7 +50,7 @@ class OutputDirectory(TrainerCallback):
                 f"{self.checkpoint} does not record its data and settings, so it cannot be resumed safely. To continue "
                 f"from its adapter, pass --adapter {self.checkpoint} and another --output_dir."
             )
-        if changed := [key for key, value in self.identity.items() if recorded.get(key) != value]:
+        if changed := [key for key, value in self.identity.items() if recorded.get(key, value) != value]:
             raise ValueError(
                 f"{self.checkpoint} was trained with other {', '.join(changed)}, so it cannot be resumed. To continue "
                 "from an adapter with new data or settings, pass it as --adapter."
@@ -82,11 +83,10 @@ class OutputDirectory(TrainerCallback):
 
     def commit_results(self, results: Path) -> None:
         earlier = self._list_run_files()
-        files = [file for file in results.iterdir() if file.name in earlier or not (self.path / file.name).exists()]
-        digests = {file.name: _hash_file(file) for file in files}
+        names = [file.relative_to(results).as_posix() for file in results.rglob("*") if file.is_file()]
+        digests = {x: _hash_file(results / x) for x in names if x in earlier or not (self.path / x).exists()}
         with stage_files(self.path, overwrite=True) as staging:  # a full disk fails before anything is replaced
-            for file in files:
-                shutil.move(file, staging)
+            copy_files(results, staging, digests)
             _write_record(staging, {"files": digests})
         for name in earlier - digests.keys():
             (self.path / name).unlink(missing_ok=True)
@@ -109,7 +109,7 @@ class OutputDirectory(TrainerCallback):
     def _list_run_files(self) -> set[str]:
         """A model card that the user has edited is theirs."""
         digests = _read_record(self.path).get("files", {})
-        names = {name for name in digests if (self.path / name).parent == self.path}
+        names = {name for name in digests if (self.path / name).parent == self.path or name in ENCODER_FILES}
         is_card_edited = _hash_file(self.path / "README.md") != digests.get("README.md")
         return {*ADAPTER_FILES, *names} - ({"README.md"} if is_card_edited else set())
 

@@ -69,6 +69,9 @@ def _train_into_directory(options: TrainOptions, directory: OutputDirectory) -> 
         options.dataset, inputs_for=None if teacher is None else "classification" if teacher_labels else "generation"
     )
     held_out = None if options.eval_dataset is None else options.load_table(options.eval_dataset, is_held_out=True)
+    is_replaced = options.adapter and Path(options.adapter).resolve() == directory.path.resolve()
+    if table.kind == "retrieval" and is_replaced and not options.allow_embedding_change:
+        raise ValueError(f"{STALE_EMBEDDINGS_NOTICE}. Pass --allow_embedding_change, or another --output_dir.")
     loaded = build_start(options, table, teacher_labels)
     objective = create_objective(build_task(options, loaded), table, options, args, not options.adapter, teacher)
     if held_out is not None and teacher is None and held_out.kind != table.kind:
@@ -87,7 +90,7 @@ def _train_into_directory(options: TrainOptions, directory: OutputDirectory) -> 
     if held_out is not None:
         run.held_out = objective.encode_rows(held_out, held_out.source, is_held_out=True)
     identity = {"data": run.examples.digest, "labels": loaded.model.active_peft_config.labels}
-    identity["reset_head"] = options.reset_head or None  # a checkpoint without the key reads as None
+    identity["reset_head"] = options.reset_head or None
     directory.check_identity(options.get_identity() | identity | {"model_name_or_path": loaded.model.name_or_path})
     args.distributed_state.wait_for_everyone()  # every rank has examined the directory
 
@@ -127,7 +130,7 @@ def _save_adapter(objective: Objective, results: Path) -> None:
         (results / "training_args.bin").unlink(missing_ok=True)  # a pickle, whose content is in CONFIG_FILE
     else:
         model.save_pretrained(str(results))
-    task.tokenizer.save_pretrained(results)
+    task.save_files(results)
     (results / CONFIG_FILE).write_text(objective.options.format_config(), encoding="utf-8")
     if isinstance(task, ClassificationTask):
         (results / LABELS_FILE).write_text(json.dumps({"classes": task.labels.classes}, indent=2), encoding="utf-8")

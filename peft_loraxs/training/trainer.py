@@ -55,6 +55,8 @@ class AdapterTrainer(Trainer):
         task.allows_packing &= args.n_gpu <= 1 and not (
             args.torch_compile or args.deepspeed or args.fsdp or args.parallelism_config
         )
+        if args.neftune_noise_alpha:  # its magnitude depends on the width of the batch
+            task.allows_packing = task.allows_several_passes = False
 
     def compute_loss_context_manager(self) -> AbstractContextManager[object]:
         """A float32 head on a bf16 body runs only under autocast."""

@@ -370,3 +370,10 @@ def test_many_small_updates_to_an_int4_entry_neither_vanish_nor_drift(tmp_path):
     for _ in range(50):
         bank["a"] = bank["a"] + step
     assert compute_error(bank["a"] - start, 50 * step) < 0.15
+
+
+def test_an_import_with_a_repeated_class_name_is_rejected(tmp_path):
+    bank = AdapterBank.create(tmp_path / "bank", build_adapted("roberta"))
+    build_adapted("roberta", labels=["a", "b", "a"]).save_pretrained(tmp_path / "adapter")
+    with pytest.raises(ValueError, match="'a' more than once"):
+        bank.import_adapter("ann", tmp_path / "adapter")

@@ -1,9 +1,12 @@
 """What is particular to PostgreSQL: crashes, roles, passwords, and copies between the stores."""
 
 import os
+import shutil
+import socket
 import subprocess
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import psutil
 import psycopg
@@ -12,6 +15,8 @@ import torch
 from peft import get_peft_model
 
 from peft_loraxs import AdapterBank, BankError
+from peft_loraxs.cli.main import main
+from peft_loraxs.training import train_adapter
 
 from ..helpers import ROOT, build_adapted, build_config, find_free_port, load_base, write_jsonl
 from ..postgres_server import PASSWORD
@@ -116,3 +121,65 @@ def test_two_launcher_nodes_share_the_users_and_a_rerun_trains_only_those_left(p
     assert [node.wait(200) for node in start_nodes()] == [0, 0]
     bank = AdapterBank.open(url)
     assert {name: len(bank.list_revisions(name)) for name in bank} == dict.fromkeys(names, 1)
+
+
+def test_a_failover_url_skips_a_host_that_does_not_answer(postgres, url):
+    with socket.create_server(("127.0.0.1", 0)) as silent_host:
+        address = f"@127.0.0.1:{silent_host.getsockname()[1]},"
+        with AdapterBank.open(url.replace("@", address) + "&target_session_attrs=read-write") as bank:
+            assert "ann" in bank
+
+
+def test_a_read_does_not_wait_for_queued_writers(url):
+    with AdapterBank.open(url) as bank, ThreadPoolExecutor(12) as executor:
+        vector = bank["ann"]
+        with bank.store.begin_write():
+            writes = [executor.submit(bank.__setitem__, f"user{index}", vector) for index in range(12)]
+            time.sleep(1)
+            assert torch.equal(bank["ann"], vector)
+        assert [write.exception() for write in writes] == [None] * 12
+
+
+def test_the_database_ends_a_writer_that_has_vanished(url):
+    query = "SELECT setting::int FROM pg_settings WHERE name = %s"
+    with AdapterBank.open(url) as bank, bank.store.begin_write() as transaction:
+        for name, limit in {"tcp_keepalives_idle": 10, "idle_in_transaction_session_timeout": 300_000}.items():
+            assert 0 < transaction.writer.connection.execute(query, (name,)).fetchone()[0] <= limit
+
+
+@pytest.mark.skipif(not shutil.which("pgbouncer"), reason="PgBouncer is not installed")
+def test_replicas_share_a_pooler_in_transaction_mode(postgres, url):
+    port = find_free_port()
+    (postgres.directory / "users.txt").write_text(f'"admin" "{PASSWORD}"\n')
+    (postgres.directory / "pooler.ini").write_text(
+        f"[databases]\npostgres = host=127.0.0.1 port={postgres.port}\n[pgbouncer]\nlisten_addr = 127.0.0.1\n"
+        f"listen_port = {port}\nunix_socket_dir =\nauth_type = trust\nauth_file = users.txt\npool_mode = transaction\n"
+    )
+    with subprocess.Popen(["pgbouncer", "pooler.ini"], **postgres.process_options) as process:
+        try:
+            time.sleep(1)
+            for index in range(2):
+                with AdapterBank.open(url.replace(f":{postgres.port}/", f":{port}/")) as bank:
+                    bank[f"user{index}"] = bank["ann"]
+                    assert all(f"user{index}" in bank for _ in range(20))
+        finally:
+            process.terminate()
+
+
+@pytest.mark.parametrize(
+    "flag", ["teacher", "adapter", "dataset", "model_name_or_path", "tokenizer", "output_dir", "run_name"]
+)
+def test_a_url_in_another_argument_shows_its_password_nowhere(tmp_path, llama_dir, url, flag, caplog, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    arguments = {"model_name_or_path": llama_dir, "dataset": [{"text": "a"}], "output_dir": "adapter"}
+    with pytest.raises(ValueError, match="contains a password") as caught:
+        train_adapter(**arguments | {flag: url})
+    assert PASSWORD not in str(caught.value) + caplog.text
+    assert list(tmp_path.iterdir()) == []
+
+
+@pytest.mark.parametrize("command", ["bank URL", "bank list x URL", "serve --adapter x URL", "inspect URL"])
+def test_a_usage_error_shows_no_password(url, command, capsys):
+    with pytest.raises(SystemExit) as caught:
+        main(command.replace("URL", url).split())
+    assert PASSWORD not in str(caught.value) + capsys.readouterr().err

@@ -1,15 +1,18 @@
 """One bank among threads, processes, forks and kills."""
 
 import contextlib
+import itertools
 import multiprocessing
 import os
 import random
 import shutil
 import signal
+import sqlite3
 import stat
 import tempfile
 import threading
 import time
+from contextlib import closing
 from pathlib import Path
 
 import pytest
@@ -186,3 +189,29 @@ def test_no_version_of_a_deleted_vector_stays_on_disk(tmp_path, rank):
     disk = b"".join(path.read_bytes() for path in tmp_path.iterdir())
     assert not [name for name in gone for vectors in versions if vectors[name][20:24].numpy().tobytes() in disk]
     assert len(bank) == 40
+
+
+@pytest.mark.parametrize("origin", ["backup", "backup of format 4", "updates"])
+@pytest.mark.parametrize("dtype", ["float32", "int4"])
+def test_no_deleted_name_or_vector_stays_in_the_file(tmp_path, origin, dtype):
+    generator = random.Random(0)
+    bank = AdapterBank.create(tmp_path / "original", build_adapted(), dtype)
+    names = [f"user-{generator.getrandbits(64):016x}@example.com" for _ in range(1500)]
+    for _ in range(3):
+        bank.update({name: torch.randn(bank.vector_size) for name in names})
+    path = bank.path if origin == "updates" else tmp_path / "copy"
+    if origin != "updates":
+        bank.backup(path)
+    if origin == "backup of format 4":  # which was filled without secure_delete
+        with closing(sqlite3.connect(path, autocommit=True)) as database:
+            database.executescript(
+                "PRAGMA secure_delete = OFF; CREATE TABLE stale AS SELECT * FROM adapters; DROP TABLE stale;"
+                "PRAGMA user_version = 4"
+            )
+    deleted = generator.sample(names, 500)
+    records = bank.store.read_records([("adapters", name.encode()) for name in deleted])
+    for page in itertools.batched(deleted, 50):
+        AdapterBank.open(path).delete_many(page)
+    content = b"".join(file.read_bytes() for file in tmp_path.glob(f"{path.name}*"))
+    assert [name for name in deleted if name.encode() in content] == []
+    assert not any(record.data[-24:] in content for record in records.values())

@@ -136,7 +136,7 @@ def test_an_older_bank_migrates_whole_and_copies_to_each_store(name, tmp_path, l
             assert torch.equal(target[key], vector)
             torch.testing.assert_close((target[key].head or {}).get("tensors"), (vector.head or {}).get("tensors"))
     with closing(sqlite3.connect(bank.path)) as database:
-        assert database.execute("PRAGMA user_version").fetchone() == (4,)
+        assert database.execute("PRAGMA user_version").fetchone() == (5,)
 
 
 def test_a_kill_during_a_migration_leaves_the_older_bank(tmp_path):
@@ -164,7 +164,7 @@ def test_format_1_loads_on_moved_weights_and_is_saved_in_the_newest_format(tmp_p
         < 0.1
     )
     model.save_pretrained(tmp_path)
-    assert json.loads((tmp_path / "adapter_config.json").read_text())["format_version"] == 4
+    assert json.loads((tmp_path / "adapter_config.json").read_text())["format_version"] == 5
 
 
 @pytest.mark.parametrize("bits", [8, 4, 2])

@@ -13,6 +13,7 @@ class Hub(ThreadingHTTPServer):
         super().__init__(("127.0.0.1", 0), Handler)
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.repos = {}
+        self.private_repos = set()
 
     def commit_of(self, repo):
         return hashlib.sha1(repr(self.repos.get(repo)).encode()).hexdigest()
@@ -32,6 +33,10 @@ class Handler(BaseHTTPRequestHandler):
         body, hub = self.rfile.read(int(self.headers["Content-Length"])), self.server
         if self.path == "/api/repos/create":
             repo = "{organization}/{name}".format(**json.loads(body))
+            if repo not in hub.repos and (
+                json.loads(body).get("private") or json.loads(body).get("visibility") == "private"
+            ):
+                hub.private_repos.add(repo)
             hub.repos.setdefault(repo, {})
             self.reply({"url": f"{hub.url}/{repo}"})
         elif "/preupload/" in self.path:
@@ -60,7 +65,14 @@ class Handler(BaseHTTPRequestHandler):
             oid = {key: hashlib.sha1(data).hexdigest() for key, data in files.items()}
             self.reply([{"type": "file", "path": key, "size": len(files[key]), "oid": oid[key]} for key in files])
         else:
-            self.reply({"id": repo, "sha": hub.commit_of(repo), "siblings": [{"rfilename": key} for key in files]})
+            self.reply(
+                {
+                    "id": repo,
+                    "private": repo in hub.private_repos,
+                    "sha": hub.commit_of(repo),
+                    "siblings": [{"rfilename": key} for key in files],
+                }
+            )
 
     do_HEAD = do_GET
 

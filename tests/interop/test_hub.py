@@ -8,7 +8,7 @@ from ..helpers import ROOT, run_python
 from .hub_server import Hub
 
 ROUND_TRIP = r"""
-import re, sys
+import re, sys, pytest
 from huggingface_hub import ModelCard
 from peft import PeftModel, get_peft_model
 from peft_loraxs.cli.main import main
@@ -32,6 +32,13 @@ for repo in ("me/method", "me/command"):
     exec(re.search(r"```python\n(.*?)```", ModelCard.load(repo).text, re.DOTALL)[1], scope)
     for loaded in (scope["model"], PeftModel.from_pretrained(load_base("org/base"), repo), load_base(repo)):
         assert compute_error(compute_output(loaded.to(DEVICE)), compute_output(model)) < 1e-5
+main(["push", "--adapter", sys.argv[1], "--hub_model_id", "me/public", "--hub_private_repo", "false"])
+native = load_base("me/method")
+def save_and_push(repo_id, private):
+    native.save_pretrained(data + "-saved", push_to_hub=True, repo_id=repo_id, private=private)
+for push in (model.push_to_hub, native.push_to_hub, save_and_push):
+    with pytest.raises(ValueError, match="exists and is public"):
+        push("me/public", private=True)
 main(["inspect", "--adapter", "me/command"])
 """
 
@@ -52,6 +59,7 @@ def test_push_then_load_by_repo_id_and_by_the_cards_snippet(llama_dir, tmp_path)
         finally:
             hub.shutdown()
     assert "224 values in R" in printed
+    assert hub.private_repos == {"me/command", "me/trained"}
     for repo in ("me/method", "me/command"):
         assert set(hub.repos[repo]) == {"README.md", "adapter_config.json", "adapter_model.safetensors"}
         card = ModelCard(hub.repos[repo]["README.md"].decode())

@@ -9,7 +9,7 @@ from peft_loraxs import AdapterBank, get_adapter_vector
 from peft_loraxs.cli.main import main
 from peft_loraxs.mixed_batch.architectures import ONE_PASS_MODEL_TYPES
 
-from ..helpers import build_config, build_tokenizer, save_base
+from ..helpers import build_config, build_tokenizer, load_base, save_base
 from ..mixed_batch.tiny_architectures import build_tiny_model
 from .servers import open_client
 
@@ -82,3 +82,34 @@ def test_bad_flags_are_rejected_before_anything_starts(monkeypatch, arguments, v
     monkeypatch.delenv("LORAXS_API_KEY", raising=False)
     with pytest.raises(SystemExit, match=message):
         main(["serve", "--adapter", "absent", *arguments])
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [{"suppress_tokens": list(range(100))}, {"no_repeat_ngram_size": 1, "bad_words_ids": [[i] for i in range(3, 90)]}],
+)
+def test_the_generation_config_applies_as_in_generate(tmp_path, settings):
+    hf.GenerationConfig(eos_token_id=2, **settings).save_pretrained(base := save_base("llama", tmp_path / "base"))
+    model = get_peft_model(load_base(base), build_config()).eval()
+    model.save_pretrained(tmp_path / "tuned")
+    expected = model.generate(input_ids=torch.tensor([[5, 6]], device=model.device), max_new_tokens=20)[0, 2:]
+    with open_client(tmp_path / "tuned") as client:
+        body = {"model": "tuned", "prompt": [5, 6], "max_tokens": 20, "temperature": 0}
+        actual = client.post("/v1/completions", json=body).json()["choices"][0]["text"]
+    assert actual == build_tokenizer().decode(expected, skip_special_tokens=True)
+
+
+@pytest.mark.parametrize("kind", DECODERS)
+def test_a_sliding_window_applies_only_where_the_forward_pass_applies_it(tmp_path, kind):
+    base = build_tiny_model(kind)
+    base.config.sliding_window = 3
+    base.save_pretrained(tmp_path / "base")
+    build_tokenizer().save_pretrained(tmp_path / "base")
+    model = get_peft_model(type(base).from_pretrained(tmp_path / "base"), build_config(target_parameters=[])).eval()
+    model.save_pretrained(tmp_path / "tuned")
+    prompt = list(range(5, 15))
+    expected = model(input_ids=torch.tensor([prompt]), use_cache=False).logits[0, -1].log_softmax(0).max().item()
+    with open_client(tmp_path / "tuned") as client:
+        body = {"model": "tuned", "prompt": prompt, "max_tokens": 1, "temperature": 0, "logprobs": 0}
+        (choice,) = client.post("/v1/completions", json=body).json()["choices"]
+    assert choice["logprobs"]["token_logprobs"] == pytest.approx([expected], abs=1e-4)

@@ -3,12 +3,14 @@
 import pytest
 import torch
 from peft import get_peft_model
+from transformers import Trainer
 
-from peft_loraxs.inference import chunked_loss, padding
+from peft_loraxs import get_adapter_vector
+from peft_loraxs.inference import Predictor, chunked_loss, padding
 from peft_loraxs.inference.tasks import EncodingOptions, create_task
 from peft_loraxs.training import precision, train_adapter
 
-from ..helpers import build_adapted, build_config, build_tokenizer, compute_error
+from ..helpers import build_adapted, build_base, build_config, build_tokenizer, build_training_args, compute_error
 from ..mixed_batch.tiny_architectures import build_tiny_model
 from ..serving.test_other_models import DECODERS
 
@@ -61,3 +63,42 @@ def test_bfloat16_weights_reach_the_same_loss_and_leave_the_base_exact(tmp_path,
     rounded = train_adapter(llama_dir, rows, tmp_path / "rounded", eval_dataset=rows)
     assert 0 < abs(rounded.metrics["eval_loss"] / exact.metrics["eval_loss"] - 1) < 0.01
     assert torch.equal(rounded.model.lm_head.weight, exact.model.lm_head.weight)
+
+
+@pytest.mark.parametrize("feature", ["router loss", "neftune"])
+def test_a_step_equals_that_of_a_plain_trainer(tmp_path, feature):
+    base = build_base("mixtral" if feature == "router loss" else "llama")
+    if feature == "router loss":
+        base.config.output_router_logits, base.router_aux_loss_coef = True, 5.0
+    options = {
+        "max_steps": 1,
+        "warmup_steps": 0,
+        "optim": "sgd",
+        "learning_rate": 0.1,
+        "per_device_train_batch_size": 1,
+    }
+    options |= {"neftune_noise_alpha": 5.0} if feature == "neftune" else {}
+    magnitudes = []
+    base.model.layers[0].register_forward_pre_hook(lambda _, inputs: magnitudes.append(inputs[0].abs().max().item()))
+    if feature == "neftune":
+        base.get_input_embeddings().weight.data.zero_()
+        options["per_device_train_batch_size"] = 8
+    model = train_adapter(
+        base, [{"text": "abcdefg"}] * 8, tmp_path / "actual", tokenizer=build_tokenizer(), r=4, **options
+    ).model
+    if feature == "neftune":
+        assert max(magnitudes) == pytest.approx(5.0 / (8 * 32) ** 0.5, rel=0.01)
+        return
+    token_ids = [*build_tokenizer()("abcdefg").input_ids, 2]
+    expected = get_peft_model(base, build_config(init_weights=True))
+    args = build_training_args(tmp_path / "expected", **options)
+    Trainer(expected, args, train_dataset=[{"input_ids": token_ids, "labels": token_ids}]).train()
+    assert compute_error(get_adapter_vector(model), get_adapter_vector(expected)) < 1e-4
+
+
+def test_a_float16_checkpoint_is_not_trained_in_float16_without_a_loss_scaler(tmp_path):
+    build_base(dtype=torch.float16).save_pretrained(tmp_path / "base")
+    build_tokenizer().save_pretrained(tmp_path / "base")
+    model = train_adapter(tmp_path / "base", [{"text": "abc"}], tmp_path / "adapter", dtype="auto", max_steps=1).model
+    assert torch.float16 not in {parameter.dtype for parameter in model.parameters()}
+    assert Predictor.from_pretrained(tmp_path / "adapter", dtype="auto").model.dtype == torch.float16

@@ -4,11 +4,14 @@ import math
 
 import pytest
 import torch
-from transformers import TrainerState
+from tokenizers.processors import TemplateProcessing
+from transformers import Trainer, TrainerState
 
 from peft_loraxs import AdapterBank
 from peft_loraxs.inference import evaluate_adapter
 from peft_loraxs.training import train_adapter, train_bank
+
+from ..helpers import build_tokenizer
 
 PROMPTS, HELD_OUT_PROMPTS = [f"q{index}:" for index in range(8)], ["q8:", "q9:"]
 PREFERENCES = {"ann": ("xxx", "yyy"), "bob": ("yyy", "xxx")}
@@ -56,3 +59,34 @@ def test_rows_that_are_all_thumbs_down_become_less_likely(tmp_path, llama_dir):
     before = AdapterBank.open(tmp_path / "bank")["ann"]
     train_bank(None, rows[:1], tmp_path / "bank", "user")
     assert not torch.equal(AdapterBank.open(tmp_path / "bank")["ann"], before)
+
+
+@pytest.mark.parametrize("rating", [{"rejected": "no"}, {"label": True}])
+def test_training_tokens_are_those_of_the_servers_prompt(tmp_path, llama_dir, monkeypatch, rating):
+    tokenizer = build_tokenizer()
+    tokenizer.backend_tokenizer.post_processor = TemplateProcessing("<s> $A", special_tokens=[("<s>", 1)])
+    tokenizer.chat_template = (
+        "{% for m in messages %}{{ m.role }}:{{ m.content }}<unk>{% endfor %}{{ 'assistant:' * add_generation_prompt }}"
+    )
+    datasets = []
+    monkeypatch.setattr(Trainer, "train", lambda trainer, **_: datasets.append(trainer.train_dataset))
+    role = "chosen" if "rejected" in rating else "completion"
+    row = {"instruction": "b", "history": [["a", "x"]], role: "yes"} | rating
+    train_adapter(llama_dir, [row] * 2, tmp_path, tokenizer=tokenizer)
+    assert tokenizer.decode(datasets[0][0]["prompt_ids"]) == "user:a<unk>assistant:x<unk>user:b<unk>assistant:"
+    assert tokenizer.decode(datasets[0][0][f"{role}_ids"]) == "yes<unk>"
+
+
+def test_a_trainer_sends_no_telemetry_and_leaves_the_model_unwrapped(tmp_path, llama_dir, monkeypatch):
+    reports = []
+    monkeypatch.delenv("CI", raising=False)
+    monkeypatch.setattr("trl.trainer.base_trainer.send_telemetry", lambda *args, **_: reports.append(args))
+    model = train_adapter(llama_dir, build_rows("dpo", PROMPTS), tmp_path, max_steps=1).model
+    assert reports == []
+    assert "forward" not in vars(model.get_base_model())
+
+
+def test_preferences_start_from_a_supervised_pooled_adapter(tmp_path, llama_dir):
+    pooled_rows = [{"prompt": prompt, "completion": "zzz"} for prompt in PROMPTS]
+    train_bank(llama_dir, build_rows("dpo", PROMPTS), tmp_path / "bank", "user", pooled_dataset=pooled_rows, beta=0.2)
+    assert compute_loss(tmp_path / "bank", "zzz", "ann") < -0.1

@@ -6,11 +6,13 @@ import tempfile
 
 import pytest
 import torch
+import transformers as hf
 
 from peft_loraxs import AdapterBank
+from peft_loraxs.inference import Predictor, evaluate_adapter
 from peft_loraxs.training import BankTrainingError, train_bank
 
-from ..helpers import compute_error, save_base
+from ..helpers import TEXT, build_tokenizer, compute_error, save_base
 
 OPTIONS = {"r": 4, "bank_dtype": "float32", "num_train_epochs": 2, "per_device_train_batch_size": 2}
 ROW_BUILDERS = {
@@ -69,9 +71,15 @@ def test_a_deletion_leaves_no_name_class_or_text(tmp_path, monkeypatch):
 def test_only_named_data_is_pooled(tmp_path, llama_dir):
     rows, pooled = build_rows("completion", "ann", 4), [{"prompt": "shared", "completion": "knowledge"}] * 4
     train_bank(llama_dir, rows, tmp_path / "private", "user", **OPTIONS)
-    train_bank(llama_dir, rows, tmp_path / "shared", "user", pooled_dataset=pooled, learning_rate=1e-9, **OPTIONS)
+    train_bank(llama_dir, rows, tmp_path / "shared", "user", pooled_dataset=pooled, **OPTIONS)
+    losses = {name: evaluate_adapter(tmp_path / name, pooled, "ann")["eval_loss"] for name in ("private", "shared")}
+    assert losses["shared"] < losses["private"] - 0.1
+    train_bank(
+        llama_dir, build_rows("completion", "zoe", 3), tmp_path / "other", "user", pooled_dataset=pooled, **OPTIONS
+    )
     private, shared = (AdapterBank.open(tmp_path / name) for name in ("private", "shared"))
     assert private.pooled is None
+    assert compute_error(shared.pooled, AdapterBank.open(tmp_path / "other").pooled) < 1e-5
     shared.pooled = torch.full((shared.vector_size,), 0.1)
     train_bank(None, build_rows("completion", "bob", 4), shared, "user", learning_rate=1e-9)
     assert compute_error(shared["bob"], shared.pooled) < 1e-5
@@ -79,12 +87,18 @@ def test_only_named_data_is_pooled(tmp_path, llama_dir):
     assert shared.pooled is None
 
 
-def test_similar_names_are_reported_and_never_merged(tmp_path, llama_dir):
+def test_similar_names_stop_the_run_unless_allowed_and_are_never_merged(tmp_path, llama_dir):
     names = ["Ann", "ann ", "é", "e\u0301", "7", "7.0", "bob"]
     rows = [{"user": name, "prompt": "a", "completion": "b"} for name in names]
-    result = train_bank(llama_dir, rows, tmp_path / "bank", "user", max_steps=1)
+    with pytest.raises(ValueError, match="'Ann', 'ann '.*allow_similar_names"):
+        train_bank(llama_dir, rows, tmp_path / "bank", "user", max_steps=1)
+    assert not (tmp_path / "bank").exists()
+    result = train_bank(llama_dir, rows, tmp_path / "bank", "user", max_steps=1, allow_similar_names=True)
     assert sorted(map(sorted, result.similar_names)) == sorted(sorted(names[i : i + 2]) for i in (0, 2, 4))
     assert sorted(AdapterBank.open(tmp_path / "bank")) == sorted(names)
+    assert train_bank(None, rows[:2], tmp_path / "bank", "user", max_steps=1).outcomes["Ann"].status == "updated"
+    with pytest.raises(ValueError, match="'B OB', 'bob'"):
+        train_bank(None, [rows[0] | {"user": "B OB"}], tmp_path / "bank", "user")
 
 
 @pytest.mark.parametrize("users_per_step", [1, 4])
@@ -97,7 +111,33 @@ def test_one_users_failure_blocks_no_other_and_the_rerun_takes_only_them(tmp_pat
     with pytest.raises(BankTrainingError, match="2 of 4 users failed") as caught:
         train_bank(None, [*rows, long_row], bank, "user", **options)
     assert [name for name, x in caught.value.result.outcomes.items() if x.error] == ["long", "nan"]
-    del bank["nan"]
+    bank["nan"] = torch.zeros(bank.vector_size)
     result = train_bank(None, [*rows, long_row | {"completion": "b"}], bank, "user", **options)
     statuses = {name: outcome.status for name, outcome in result.outcomes.items()}
-    assert statuses == {"ann": "skipped", "zoe": "skipped", "long": "created", "nan": "created"}
+    assert statuses == {"ann": "skipped", "zoe": "skipped", "long": "created", "nan": "updated"}
+
+
+def build_batch_dependent_model(feature):
+    if feature == "router loss":
+        return hf.MixtralForCausalLM(
+            hf.MixtralConfig(**TEXT, num_key_value_heads=2, output_router_logits=True, router_aux_loss_coef=5.0)
+        )
+    rope = {"rope_type": "longrope", "rope_theta": 1e4, "short_factor": [1.0] * 4, "long_factor": [4.0] * 4}
+    lengths = {"max_position_embeddings": 256, "original_max_position_embeddings": 32}
+    return hf.Phi3ForCausalLM(hf.Phi3Config(**TEXT, **lengths, rope_parameters=rope))
+
+
+@pytest.mark.parametrize("feature", ["longrope", "router loss"])
+def test_another_users_row_changes_neither_an_entry_nor_a_completion(tmp_path, feature):
+    build_batch_dependent_model(feature).save_pretrained(tmp_path / "base")
+    build_tokenizer().save_pretrained(tmp_path / "base")
+    entries = []
+    for length in (5, 60):
+        rows = [*build_rows("completion", "mia", 4), {"user": "bob", "prompt": "a", "completion": "b" * length}]
+        train_bank(tmp_path / "base", rows, tmp_path / str(length), "user", users_per_step=2, **OPTIONS)
+        entries.append(AdapterBank.open(tmp_path / str(length))["mia"])
+    assert compute_error(*entries) < 1e-3
+    predictor = Predictor.from_pretrained(tmp_path / "60")
+    texts = ["a text of under 32 tokens", "x" * 60]
+    for names in (["mia", "bob"], "mia"):
+        assert predictor.generate_texts(texts, names, 6)[:1] == predictor.generate_texts(texts[:1], "mia", 6)

@@ -3,6 +3,7 @@
 import hashlib
 import os
 import re
+import threading
 import weakref
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
@@ -20,6 +21,18 @@ _MAX_BANK_NAME_BYTES = 200
 _MAX_INDEXED_BYTES = 1000  # an index entry may have about 2,700
 _CONNECT_TIMEOUT_SECONDS = 3
 _MAX_CONNECTIONS = 8
+# They override any setting that would break exclusion, and release the lock of a writer that has vanished: by TCP
+# after 30 seconds, and otherwise, as behind a pooler, after the idle timeout.
+_WRITER_SETTINGS = f"""
+SET TRANSACTION ISOLATION LEVEL READ COMMITTED;
+SET LOCAL lock_timeout = '{LOCK_TIMEOUT_SECONDS}s';
+SET LOCAL tcp_keepalives_idle = '10s';
+SET LOCAL tcp_keepalives_interval = '5s';
+SET LOCAL tcp_keepalives_count = 4;
+SET LOCAL tcp_user_timeout = '30s';
+SET LOCAL idle_in_transaction_session_timeout = '5min';
+SELECT set_config('synchronous_commit', 'on', true) WHERE current_setting('synchronous_commit') = 'off'
+"""
 _CREATE_TABLE = """
 CREATE TABLE loraxs_records (
     bank bytea, key bytea, name bytea NOT NULL, metadata bytea NOT NULL, checksum bigint NOT NULL, data bytea NOT NULL,
@@ -37,6 +50,7 @@ class PostgresStorage:
         self._parameters, self._bank, location = _parse_url(url)
         self.location: Path | str = location
         self._pools: dict[int, ConnectionPool] = {}  # by process, since a connection must not cross a fork
+        self._writer_locks: dict[int, threading.Lock] = {}
 
     def has_bank(self) -> bool:
         """On a connection of its own: the pool would report any failure to connect as a timeout."""
@@ -68,9 +82,15 @@ class PostgresStorage:
 
     @contextmanager
     def begin_write(self, wipe: bool = False) -> Iterator[Writer]:
-        with self._translate_errors(is_write=True), self._begin_transaction() as connection:
-            _lock_for_transaction(connection, self._bank)
-            yield _Session(connection, self._bank)
+        lock = self._writer_locks.setdefault(os.getpid(), threading.Lock())  # so that waiters hold no connection
+        if not lock.acquire(timeout=LOCK_TIMEOUT_SECONDS):
+            raise BankError(f"{self.location} stayed locked for {LOCK_TIMEOUT_SECONDS} seconds. Nothing was changed.")
+        try:
+            with self._translate_errors(is_write=True), self._begin_transaction() as connection:
+                _lock_for_transaction(connection, self._bank)
+                yield _Session(connection, self._bank)
+        finally:
+            lock.release()
 
     def close(self) -> None:
         if (pool := self._pools.pop(os.getpid(), None)) is not None:
@@ -78,12 +98,13 @@ class PostgresStorage:
 
     def _get_pool(self) -> ConnectionPool:
         if (process := os.getpid()) not in self._pools:
+            host_count = str(self._parameters.get("host", "")).count(",") + 1  # each has its own connect_timeout
             # The pool doubles its delay between attempts. A short reconnect_timeout lets each request try anew.
             pool = ConnectionPool(
                 kwargs=self._parameters | {"autocommit": True},
                 min_size=0,
                 max_size=_MAX_CONNECTIONS,
-                timeout=_CONNECT_TIMEOUT_SECONDS,
+                timeout=host_count * max(_CONNECT_TIMEOUT_SECONDS, int(self._parameters["connect_timeout"])),
                 reconnect_timeout=1,
                 open=False,
             )
@@ -174,12 +195,8 @@ def _has_table(connection: psycopg.Connection) -> bool:
 
 
 def _lock_for_transaction(connection: psycopg.Connection, name: bytes) -> None:
-    """Also overrides any setting of the server that would break exclusion or durability."""
     lock_id = int.from_bytes(hashlib.sha256(b"loraxs" + name).digest()[:8], signed=True)
-    connection.execute(
-        f"SET TRANSACTION ISOLATION LEVEL READ COMMITTED; SET LOCAL lock_timeout = {1000 * LOCK_TIMEOUT_SECONDS}; "
-        "SELECT set_config('synchronous_commit', 'on', true) WHERE current_setting('synchronous_commit') = 'off'"
-    )
+    connection.execute(_WRITER_SETTINGS)
     connection.execute("SELECT pg_advisory_xact_lock(%s)", (lock_id,))
 
 
@@ -203,4 +220,5 @@ def _parse_url(url: str) -> tuple[dict, bytes, str]:
     except psycopg.Error:
         raise invalid from None
     defaults = {"connect_timeout": _CONNECT_TIMEOUT_SECONDS, "keepalives_idle": 10, "tcp_user_timeout": 30_000}
+    parameters["prepare_threshold"] = None  # a pooler in transaction mode shares its connections' statements
     return defaults | parameters, bank.encode(), f"{scheme}{f'{user}@' * bool(user)}{address}?bank={bank}"

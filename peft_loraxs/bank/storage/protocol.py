@@ -9,7 +9,7 @@ Table = Literal["shared", "adapters", "heads", "history", "keys", "key_owners", 
 TABLES: tuple[Table, ...] = get_args(Table)
 Key = tuple[Table, bytes]
 
-BANK_VERSION = 4
+BANK_VERSION = 5
 LOCK_TIMEOUT_SECONDS = 60
 
 

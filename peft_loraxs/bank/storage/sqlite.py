@@ -47,7 +47,7 @@ class SqliteStorage:
                 database.execute("PRAGMA fullfsync = ON")
                 database.execute("BEGIN")
                 database.execute(f"PRAGMA application_id = {_APPLICATION_ID}")
-                _migrate_tables(database)
+                database.execute(f"PRAGMA user_version = {BANK_VERSION}")
                 fill(_Session(database, BANK_VERSION))
                 database.execute("COMMIT")
                 database.execute("PRAGMA journal_mode = WAL")
@@ -58,8 +58,12 @@ class SqliteStorage:
     @contextmanager
     def begin_write(self, wipe: bool = False) -> Iterator[Writer]:
         with connections.begin_write(self.path, wipe) as database:
-            if self._get_version(database) < BANK_VERSION:
-                _migrate_tables(database)
+            version = self._get_version(database)
+            if version < BANK_VERSION:  # an earlier release's copies have stale records in their pages' free space
+                database.execute("VACUUM")
+            database.execute("BEGIN IMMEDIATE")
+            if version < BANK_VERSION:
+                _migrate_tables(database, version)
             yield _Session(database, BANK_VERSION)
 
     def close(self) -> None:
@@ -123,10 +127,11 @@ def _list_tables(database: sqlite3.Connection) -> set[str]:
     return {name for (name,) in database.execute("SELECT name FROM sqlite_schema") if name in TABLES}
 
 
-def _migrate_tables(database: sqlite3.Connection) -> None:
+def _migrate_tables(database: sqlite3.Connection, version: int) -> None:
     """Part of the caller's transaction. It rewrites no row: a row without metadata is one of formats 1 to 3."""
-    for table in _list_tables(database):
-        database.execute(f"ALTER TABLE {table} ADD COLUMN {_METADATA_COLUMN}")
+    if version < 4:
+        for table in _list_tables(database):
+            database.execute(f"ALTER TABLE {table} ADD COLUMN {_METADATA_COLUMN}")
     database.execute(f"PRAGMA user_version = {BANK_VERSION}")
 
 

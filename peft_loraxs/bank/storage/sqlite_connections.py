@@ -78,6 +78,7 @@ def open_connection(path: Path, options: str) -> Iterator[sqlite3.Connection]:
     try:
         with closing(database):
             database.execute("PRAGMA trusted_schema = OFF")
+            database.execute("PRAGMA secure_delete = ON")  # also when a file is filled: a page split leaves copies
             yield database
     finally:
         with _gate.changed:
@@ -150,14 +151,13 @@ def lock_writers(path: Path) -> Iterator[None]:
 
 @contextmanager
 def begin_write(path: Path, wipe: bool = False) -> Iterator[sqlite3.Connection]:
-    """One durable transaction. With `wipe`, what it has deleted is gone from the log too when it returns."""
+    """Commit the transaction that the caller begins. With `wipe`, its deleted bytes are gone from the log too."""
     with translate_errors(path), open_connection(path, "mode=rw") as database, lock_writers(path):
         before = path.stat()
         if before.st_nlink > 1:
             raise BankError(f"{path} has a second name (a hard link), under which SQLite would keep a second log.")
-        for setting in ("synchronous = FULL", "fullfsync = ON", "secure_delete = ON", "cache_size = -65536"):
+        for setting in ("synchronous = FULL", "fullfsync = ON", "cache_size = -65536"):
             database.execute(f"PRAGMA {setting}")
-        database.execute("BEGIN IMMEDIATE")
         yield database
         _require_same_file(path, before)
         database.execute("COMMIT")

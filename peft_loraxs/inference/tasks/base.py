@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from itertools import batched
+from pathlib import Path
 from typing import ClassVar, Literal
 
 import torch
@@ -91,6 +92,10 @@ class Task:
     def has_bounded_loss(self) -> bool:
         """True if a loss far above the first batch's means divergence."""
         return True
+
+    def save_files(self, directory: Path) -> None:
+        """Write what an adapter's directory needs beside the adapter."""
+        self.tokenizer.save_pretrained(directory)
 
     def count_targets(self, batch: Batch) -> Tensor:
         return torch.tensor(len(batch["labels"]))

@@ -1,18 +1,23 @@
 """Text embeddings for retrieval."""
 
+import copy
 import zlib
 from collections.abc import Sequence
-from functools import cached_property
+from dataclasses import replace
+from pathlib import Path
 
 import torch
+from peft import PeftModel
+from tokenizers import normalizers
 from torch import Tensor, nn
+from transformers import PreTrainedTokenizerBase
 
 from ...data.rows import Row
 from ...data.store import Example
-from ...interop.checkpoints import SentenceEncoderSettings
+from ...interop.sentence_encoders import EncoderSettings
 from ...layers.pooling import pool_tokens
 from ..padding import Batch
-from .base import Metrics, Task, shorten_text
+from .base import EncodingOptions, Metrics, Task, shorten_text
 
 _RECALL_CUTOFFS = (1, 5, 10)
 _SIMILARITY_SCALE = 20.0
@@ -26,19 +31,26 @@ class EmbeddingTask(Task):
     table_kind = "retrieval"
     default_batch_size = 32  # the other rows of a batch are each query's negatives
 
-    @cached_property
-    def settings(self) -> SentenceEncoderSettings:
-        settings = SentenceEncoderSettings.from_pretrained(self.root.name_or_path)
-        if settings.unsupported:
-            raise ValueError(
-                f"{self.root.name_or_path} computes its embeddings with {', '.join(settings.unsupported)}, which is "
-                "not supported here. Use its SentenceTransformer with `add_adapter` or `AdapterBank.attach`."
-            )
-        return settings
+    def __init__(self, model: PeftModel, tokenizer: PreTrainedTokenizerBase, options: EncodingOptions) -> None:
+        self.settings = EncoderSettings.from_adapter(model.get_base_model(), model.active_peft_config)
+        tokenizer = copy.deepcopy(tokenizer)
+        tokenizer.model_max_length = self.settings.max_seq_length or tokenizer.model_max_length
+        if self.settings.do_lower_case:
+            backend = tokenizer.backend_tokenizer
+            backend.normalizer = normalizers.Sequence([normalizers.Lowercase(), *filter(None, [backend.normalizer])])
+        super().__init__(model, tokenizer, options)
+
+    def prepare_texts(self, texts: Sequence[str], input_type: str | None) -> list[str]:
+        prompt = self.settings.get_prompt(input_type)
+        return [prompt + (text.strip() if self.settings.strip_text else text) for text in texts]
 
     def encode_texts(self, texts: Sequence[str], input_type: str | None, locations: Sequence[str]) -> list[Example]:
-        prompt = self.settings.get_prompt(input_type)
-        return self.tokenize_inputs([[prompt + text.strip() for text in texts]], locations)
+        return self.tokenize_inputs([self.prepare_texts(texts, input_type)], locations)
+
+    def save_files(self, directory: Path) -> None:
+        super().save_files(directory)
+        settings = replace(self.settings, max_seq_length=self.context_length)
+        settings.write_files(directory, self.root.config.get_text_config().hidden_size)
 
     def encode_rows(self, rows: list[Row]) -> list[list[Example] | None]:
         locations = [row.where for row in rows]
@@ -72,8 +84,7 @@ class EmbeddingTask(Task):
         return super().collate_examples(texts) | {"labels": torch.tensor([divmod(value, 1 << 16) for value in hashes])}
 
     def pool_batch(self, model: nn.Module, batch: Batch) -> Tensor:
-        pooling = getattr(self.model.active_peft_config, "pooling", None) or self.settings.pooling or "mean"
-        return pool_tokens(model(**batch).last_hidden_state, batch["attention_mask"], pooling)
+        return pool_tokens(model(**batch).last_hidden_state, batch["attention_mask"], self.settings.pooling or "mean")
 
     def compute_embeddings(self, model: nn.Module, batch: Batch) -> Tensor:
         inputs = {key: value for key, value in batch.items() if key != "labels"}

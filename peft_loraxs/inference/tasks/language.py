@@ -9,6 +9,7 @@ from itertools import groupby
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy, pad
+from transformers import PreTrainedModel
 
 from ...basis import get_working_dtype
 from ...checkpoint.task_settings import to_token_list
@@ -25,8 +26,8 @@ from ..padding import Batch
 from .base import Metrics, Task, shorten_text
 
 _TEXT_WINDOW = 1024
-# These architectures transform their logits after the output layer, or add a term to their loss.
-_LOGIT_SETTINGS = ("final_logit_softcapping", "logit_scale", "logits_scaling", "output_router_logits")
+# These architectures transform their logits after the output layer.
+_LOGIT_SETTINGS = ("final_logit_softcapping", "logit_scale", "logits_scaling")
 
 
 class GenerationTask(Task):
@@ -62,6 +63,8 @@ class GenerationTask(Task):
         return (self.get_targets(batch) != -100).sum()
 
     def compute_loss(self, model: nn.Module, batch: Batch) -> Tensor:
+        if has_router_loss(self.root) and not self.label_smoothing:  # with smoothing, Trainer omits it too
+            return model(**batch, use_cache=False).loss * self.count_targets(batch)
         return self.compute_token_losses(model, batch).sum()
 
     def score_batch(self, model: nn.Module, batch: Batch) -> Tensor:
@@ -137,7 +140,9 @@ class CausalTask(GenerationTask):
     def encode_rows(self, rows: list[Row]) -> list[list[Example] | None]:
         roles = rows[0].values.keys()
         encode = (
-            self._encode_chats
+            self._encode_responses
+            if "response" in roles
+            else self._encode_chats
             if "messages" in roles
             else self._encode_texts
             if "text" in roles
@@ -190,6 +195,20 @@ class CausalTask(GenerationTask):
         for examples in rendered:
             yield [_map_ranges_to_tokens(example.scored_ranges, *next(encoded)) for example in examples]
 
+    def _encode_responses(self, rows: list[Row]) -> Iterator[list[Example]]:
+        """One response to a conversation, after exactly the tokens with which the server would prompt for it."""
+        for row in rows:
+            messages, tools = row.values["messages"], row.values["tools"]
+            with locate_errors(row.where):
+                prompt = self.encode_prompt(messages, tools)
+                text, start = self.chat.render_turn([*messages, row.values["response"]], tools)
+            token_ids, response = self.tokenizer(
+                [text, text[start:]], add_special_tokens=False, verbose=False
+            ).input_ids
+            if token_ids[: len(prompt)] != prompt:
+                token_ids = prompt + response
+            yield [{"input_ids": token_ids, "scored": [(len(prompt), len(token_ids))]}]
+
     def _tokenize_texts(self, texts: list[str]) -> list[list[int]]:
         """A text that starts with BOS gets no second one."""
         bos, sequences = (
@@ -241,13 +260,19 @@ class CausalTask(GenerationTask):
             getattr(config, "sliding_window", None) or self.context_length
         )
         is_tested = config.model_type in ONE_PASS_MODEL_TYPES and type(self.root).__module__.startswith("transformers.")
-        return self.allows_packing and is_within_window and is_tested and supports_attention_layout(self.root)
+        is_plain = is_tested and supports_attention_layout(self.root) and not has_router_loss(self.root)
+        return self.allows_packing and is_within_window and is_plain
 
     def _pack_batch(self, batch: Batch) -> tuple[dict[str, object], Tensor]:
         """Return the model's inputs, and the index in the packed sequence of each position that has a target."""
         rows = PackedRows(batch["input_ids"], batch["attention_mask"])
         inputs = {"input_ids": rows.input_ids, "position_ids": rows.position_ids, "attention_layout": rows}
         return inputs | {"use_cache": False}, rows.token_indices[self.get_targets(batch) != -100]
+
+
+def has_router_loss(root: PreTrainedModel) -> bool:
+    """Return True if the model adds a term that balances its experts over the entire batch to its loss."""
+    return bool(getattr(root.config.get_text_config(), "output_router_logits", False))
 
 
 def shift_labels(labels: Tensor) -> Tensor:

@@ -4,7 +4,23 @@ from collections.abc import AsyncGenerator, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
+from transformers import GenerationConfig
+
 from ...checkpoint.vector_type import AdapterVector
+
+_GENERATE_ONLY_SETTINGS = {  # with the value that has no effect
+    "bad_words_ids": None,
+    "begin_suppress_tokens": None,
+    "encoder_no_repeat_ngram_size": 0,
+    "encoder_repetition_penalty": 1,
+    "exponential_decay_length_penalty": None,
+    "guidance_scale": 1,
+    "min_length": 0,
+    "min_new_tokens": 0,
+    "no_repeat_ngram_size": 0,
+    "sequence_bias": None,
+    "watermarking_config": None,
+}
 
 
 class ServedAdapter(NamedTuple):
@@ -64,6 +80,16 @@ class Engine(Protocol):
         """Yield up to and including a stop token, or `max_tokens`. Closing the generator cancels the request."""
 
 
+class GrammarError(ValueError):
+    def __init__(self) -> None:
+        super().__init__("The JSON schema cannot be enforced: this model's tokens cannot complete a value of it.")
+
+
 class NonFiniteOutputError(ArithmeticError):
     def __init__(self) -> None:
         super().__init__("The model's output is NaN or infinite with this adapter.")
+
+
+def find_unsupported_settings(config: GenerationConfig) -> list[str]:
+    """Return the settings that change the logits in `generate`, and that `Sampling` cannot express."""
+    return [name for name, neutral in _GENERATE_ONLY_SETTINGS.items() if (getattr(config, name) or neutral) != neutral]

@@ -8,7 +8,7 @@ import llguidance
 import torch
 from torch import Tensor
 
-from .base import SequenceRequest, Token
+from .base import GrammarError, SequenceRequest, Token
 
 _MIN_TEMPERATURE = 1e-5
 _MIN_LOGPROB = -9999.0
@@ -47,8 +47,8 @@ class SamplerState:
 
     def accept_token(self, token: int) -> None:
         self.tokens.append(token)
-        if self.matcher is not None and not self.matcher.consume_token(token) and not self.is_finished:
-            raise RuntimeError(f"The grammar failed: {self.matcher.get_error()}")
+        if self.matcher is not None and not self.matcher.consume_token(token):
+            raise GrammarError
 
 
 def sample_tokens(logits: Tensor, states: Sequence[SamplerState]) -> list[Token | None]:

@@ -24,7 +24,7 @@ from ...layers.route import Route
 from ...mixed_batch.architectures import supports_one_pass
 from ...mixed_batch.planning import BASE, Plan
 from ..detokenizer import create_grammar_tokenizer
-from .base import EngineOutput, NonFiniteOutputError, SequenceRequest, Token
+from .base import EngineOutput, GrammarError, NonFiniteOutputError, SequenceRequest, Token, find_unsupported_settings
 from .kv_cache import KVCache, PrefillLayout, PromptChunk
 from .sampling import SamplerState, sample_tokens, score_tokens
 
@@ -55,14 +55,11 @@ class _Sequence(SamplerState):
 class TransformersEngine:
     def __init__(self, predictor: Predictor) -> None:
         self.predictor, self.root = predictor, predictor.task.root
-        has_fixed_rope = not any(
-            kind in str(getattr(self.root.config, "rope_parameters", "")) for kind in ("dynamic", "longrope")
-        )
         is_on_one_device = len(set((getattr(self.root, "hf_device_map", None) or {}).values())) <= 1
         self.can_score_prompt = self.is_continuous = (
             supports_one_pass(self.root)
             and supports_attention_layout(self.root)
-            and has_fixed_rope
+            and not find_unsupported_settings(self.root.generation_config)
             and is_on_one_device
         )
         self._chunk_tokens = _CPU_CHUNK_TOKENS if self.root.device.type == "cpu" else _ACCELERATOR_CHUNK_TOKENS
@@ -246,13 +243,9 @@ class TransformersEngine:
 
         request = sequence.request
         input_ids = torch.tensor([request.prompt], device=self.root.device)
-        neutral = {
-            "do_sample": False,
-            "num_beams": 1,
-            "repetition_penalty": 1.0,
-            "no_repeat_ngram_size": 0,
-            "min_length": 0,
-        }
+        neutral = {"do_sample": False, "num_beams": 1, "repetition_penalty": 1.0}
+        if request.grammar:  # JSON repeats itself, and may be short
+            neutral |= {"no_repeat_ngram_size": 0, "min_length": 0, "min_new_tokens": 0}
         with self.predictor.route_adapters([BASE if request.adapter.vector is None else request.adapter.vector]):
             self.predictor.model.generate(
                 input_ids=input_ids,
@@ -272,7 +265,7 @@ def _fail_together(sequences: Sequence[_Sequence]) -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        if not isinstance(error, NonFiniteOutputError):
+        if not isinstance(error, NonFiniteOutputError | GrammarError):
             logger.exception("A step of the model failed.")
         for sequence in sequences:
             if not sequence.is_done:

@@ -25,7 +25,16 @@ from ...compat.patches import get_checkpoint_name
 from ...inference.predictor import Predictor
 from ...inference.tasks import CausalTask
 from ...interop.checkpoints import is_multimodal_checkpoint
-from .base import EngineOutput, NonFiniteOutputError, Sampling, SequenceRequest, ServedAdapter, Token
+from ...passwords import reject_password
+from .base import (
+    EngineOutput,
+    NonFiniteOutputError,
+    Sampling,
+    SequenceRequest,
+    ServedAdapter,
+    Token,
+    find_unsupported_settings,
+)
 from .vllm_worker import BASES_VARIABLE
 
 _VLLM_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)
@@ -56,6 +65,8 @@ _REJECTED_ARGUMENTS = {
 def parse_vllm_arguments(arguments: list[str]) -> dict[str, object]:
     """Return those of vLLM's engine arguments that differ from their defaults, however they were spelled."""
     vllm_internals.require_supported_version()
+    for argument in arguments:
+        reject_password(argument)
     given = vllm_internals.parse_engine_arguments(arguments)
     for reason, names in _REJECTED_ARGUMENTS.items():
         if rejected := given.keys() & set(names):
@@ -79,6 +90,8 @@ class VllmEngine:
             raise ValueError(
                 "--engine vllm serves causal language models with no modules_to_save. Use --engine transformers."
             )
+        if settings := find_unsupported_settings(task.root.generation_config):
+            raise ValueError(f"vLLM would ignore {settings[0]} of the generation config. Use --engine transformers.")
         if (rank := max(adapter.rank for adapter in attachment.adapters)) > _VLLM_RANKS[-1]:
             raise ValueError(f"vLLM takes ranks up to {_VLLM_RANKS[-1]}, and this bank has {rank}.")
         is_renamed, self._bases = is_multimodal_checkpoint(task.root), dict[str, torch.Tensor]()

@@ -91,6 +91,7 @@ class Objective:
 
     def log_first_example(self, run: Run) -> None:
         example = self.task.format_example(run.examples[0])
+        example = "".join(x if x.isprintable() else repr(x)[1:-1] for x in example)  # so that it cannot forge a line
         logger.info(f"The first example as the model sees it. The part in ⟦ ⟧ is scored.\n\n{example}\n")
 
     def evaluate_examples(self, examples: ExampleStore) -> Metrics:

@@ -34,7 +34,7 @@ def load_teacher(options: TrainOptions, device: torch.device) -> Predictor:
     assert options.teacher is not None
     options.reject_options(("problem_type", "minus_one", "score_everything"), "beside --teacher")
     loader = replace(options, model_name_or_path=None, tokenizer=None)
-    model, directory, _ = loader.load_adapter(options.teacher)
+    model, directory, _ = loader.load_adapter(options.teacher, is_name_required=True)
     task = create_task(move_to_device(model, device), loader.load_tokenizer(model, directory), options)
     if not isinstance(task, ClassificationTask | GenerationTask):
         raise ValueError(f"--teacher must be a classifier or a language model, and {options.teacher} is neither.")

@@ -14,11 +14,11 @@ from torch.utils.data import Dataset
 from transformers import Trainer, TrainingArguments
 
 from ...checkpoint.vector_type import AdapterVector
+from ...compat.trainer import restrict_to_one_device
 from ...data.columns import Table
 from ...data.rows import Row, is_blank
-from ...data.store import Example, ExampleStore
+from ...data.store import Example, ExampleStore, hash_values
 from ...inference.tasks import CausalTask, Metrics
-from ...inference.tasks.language import locate_errors
 from ..trainer import DivergenceGuard
 from .base import Objective, Run, Start
 
@@ -26,7 +26,7 @@ _RESPONSE_ROLES = ("chosen", "rejected", "completion")
 
 
 class PreferenceObjective(Objective):
-    """Each row becomes one example for each of its responses, which evaluation scores. TRL gets the same as text."""
+    """Each row becomes one example for each of its responses, which both evaluation and TRL read."""
 
     task: CausalTask
     rate_share = 0.25  # the loss is a sum over each response's tokens, and larger steps damage its fluency
@@ -54,7 +54,9 @@ class PreferenceObjective(Objective):
             if self._reference_losses is None:
                 self._reference_losses = self._compute_losses(examples)
         else:
-            self._records = list(map(self._render_record, rows))
+            self._records = _build_records(rows, examples)
+            if not self.is_paired:
+                examples.digest += hash_values(row.values["rating"] for row in rows)
         return examples
 
     def evaluate_examples(self, examples: ExampleStore) -> Metrics:
@@ -65,22 +67,17 @@ class PreferenceObjective(Objective):
         losses = -logsigmoid(margins) if self.is_paired else (-margins).sigmoid()
         return {"loss": float(losses.mean()), "accuracy": float((margins.sign().mean() + 1) / 2)}
 
-    def train_examples(self, run: Run) -> None:
-        try:
-            super().train_examples(run)
-        finally:
-            if "ref" in self.model.peft_config:
-                self.model.delete_adapter("ref")
-
     def create_trainer(self, args: TrainingArguments, dataset: Dataset[Example], run: Run) -> Trainer:
         import datasets
         import trl
 
-        config_class, trainer_class = (
-            (trl.DPOConfig, trl.DPOTrainer) if self.is_paired else (trl.KTOConfig, trl.KTOTrainer)
-        )
+        from ...compat.trl import DPOTrainer, KTOTrainer
+
+        config_class, trainer_class = (trl.DPOConfig, DPOTrainer) if self.is_paired else (trl.KTOConfig, KTOTrainer)
+        if self.is_for_bank:
+            config_class = restrict_to_one_device(config_class)
         values = {field.name: getattr(args, field.name) for field in fields(TrainingArguments) if field.init}
-        values |= {"beta": self.options.beta, "max_length": self.options.max_length, "disable_dropout": False}
+        values |= {"beta": self.options.beta, "max_length": None, "disable_dropout": False}
         if not self.is_paired:  # the two ratings count equally, however many rows each has
             positive = sum(bool(record["label"]) for record in self._records)
             negative = len(self._records) - positive
@@ -89,7 +86,7 @@ class PreferenceObjective(Objective):
         records = datasets.Dataset.from_list(self._records)
         trainer = trainer_class(
             self.model,
-            args=config_class(**values),  # type: ignore[arg-type]
+            args=config_class(**values),
             train_dataset=records,
             processing_class=self.task.tokenizer,
         )
@@ -110,19 +107,18 @@ class PreferenceObjective(Objective):
             turns = [{"role": "system", "content": str(row.values["system"])}, *turns]
         for response in responses:
             reply = [{"role": "assistant", "content": response}] if isinstance(response, str) else response
-            messages = [*(turn | {"weight": 0} for turn in turns), *reply]
-            yield Row(row.where, {"messages": messages, "tools": row.values["tools"]})
+            yield Row(row.where, {"messages": turns, "response": reply[0], "tools": row.values["tools"]})
 
-    def _render_record(self, row: Row) -> dict[str, str | bool]:
-        record: dict[str, str | bool] = {"label": row.values["rating"]} if "rating" in row.values else {}
-        tokenizer, roles = self.task.tokenizer, [role for role in _RESPONSE_ROLES if role in row.values]
-        for role, response in zip(roles, self._split_row(row), strict=True):
-            if "messages" in response.values:
-                with locate_errors(row.where):
-                    text, start = self.task.chat.render_turn(response.values["messages"], response.values["tools"])
-                prompt, record[role] = text[:start], text[start:]
-            else:
-                prompt, record[role] = response.values["prompt"], response.values["completion"]
-            adds_bos = tokenizer("").input_ids[:1] == [tokenizer.bos_token_id]
-            record["prompt"] = prompt.removeprefix(tokenizer.bos_token) if adds_bos else prompt
-        return record
+
+def _build_records(rows: list[Row], examples: ExampleStore) -> list[dict[str, object]]:
+    """Return the rows as TRL's trainers have them after tokenizing."""
+    records, remaining = [], iter(examples)
+    for row in rows:
+        record: dict[str, object] = {"label": row.values["rating"]} if "rating" in row.values else {}
+        for role in filter(row.values.__contains__, _RESPONSE_ROLES):
+            example = next(remaining)
+            prompt_length = example["labels"].count(-100)
+            record["prompt_ids"] = example["input_ids"][:prompt_length]
+            record[f"{role}_ids"] = example["input_ids"][prompt_length:]
+        records.append(record)
+    return records
