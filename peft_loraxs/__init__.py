@@ -5,14 +5,12 @@ from typing import TYPE_CHECKING
 from .bank import AdapterBank, BankError
 from .checkpoint.base_check import allow_other_base
 from .checkpoint.loading import expect_reload, load_tensors, track_load
-from .checkpoint.vector_type import AdapterVector
-from .checkpoint.vectors import get_adapter_vector, set_adapter_vector
+from .checkpoint.vectors import AdapterVector, get_adapter_vector, set_adapter_vector
 from .compat import patches
-from .compat.registration import register_method
+from .compat.patches import register_method
 from .config import LoraXSConfig
 from .interop import export_compact, export_gguf, export_lora, export_merged, import_checkpoint, push_adapter
-from .interop.card import write_card
-from .interop.hub import create_repository
+from .interop.hub import create_repository, write_card
 from .layers import LoraXSLayer
 from .optim import create_optimizer, disable_base_dropout
 from .tuner import LoraXSModel

@@ -1,17 +1,19 @@
-"""The configuration of a LoRA-XS adapter."""
+"""The configuration of a LoRA-XS adapter, and its validation: it may come from an untrusted repository."""
 
+import json
 import math
 import re
-from collections.abc import Callable, Iterable
+import subprocess
+import sys
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import lru_cache
 from numbers import Integral, Real
 from typing import Any, Literal
 
 from peft import PeftConfig
 
-from .compat.registration import LORAXS
-from .compat.wrapping import wrap_method
-from .patterns import MAX_PATTERN_CHARACTERS, find_first_match, reject_slow_patterns
+from .compat.patches import LORAXS, wrap_method
 
 FORMAT_VERSION = 5
 _ENCODER_SETTING_TYPES = {
@@ -33,6 +35,15 @@ PROBLEM_TYPES = (None, "regression", "single_label_classification", "multi_label
 _MAX_ITEMS = {"rank_pattern": 2_000, "alpha_pattern": 2_000, "modules_to_save": 400, "layers_pattern": 400}
 _MAX_NAMES = 20_000
 _NAME_FIELDS = ("target_modules", "exclude_modules", "target_parameters", "modules_to_save", "layers_pattern")
+MAX_PATTERN_CHARACTERS = 100_000
+_SECONDS_TO_MATCH = 3
+_TRIAL = """
+import json, re, sys
+patterns, names = json.load(sys.stdin)
+for pattern in map(re.compile, patterns):
+    for name in names:
+        pattern.fullmatch(name), pattern.fullmatch(name + chr(10))  # the second cannot stop early at a match
+"""
 
 
 @dataclass
@@ -215,3 +226,36 @@ def _is_regex(value: str) -> bool:
     except re.error, TypeError, OverflowError, RecursionError:
         return False
     return True
+
+
+def find_first_match(values: Mapping[str, Any], layer_name: str, default: Any) -> Any:
+    """The value of the first key that matches the end of the name, as in PEFT's `rank_pattern`."""
+    return next((value for key, value in values.items() if _compile_suffix_pattern(key).match(layer_name)), default)
+
+
+@lru_cache(maxsize=4096)  # re's own cache is too small for a key for each layer
+def _compile_suffix_pattern(key: str) -> re.Pattern[str]:
+    return re.compile(rf"(.*\.)?({key})$")
+
+
+def reject_slow_patterns(full_patterns: Sequence[str], parts: Sequence[str], names: Iterable[str]) -> None:
+    """Try the patterns in a process that can be stopped. A running regex cannot be interrupted in any other way.
+
+    `full_patterns` must match an entire name, and `parts` may match after any dot.
+    """
+    trials = [pattern for pattern in full_patterns if _can_backtrack(pattern)]
+    trials += [rf"(.*\.)?({pattern})" for pattern in parts if _can_backtrack(pattern)]
+    if not trials:
+        return
+    command, job = [sys.executable, "-I", "-S", "-c", _TRIAL], json.dumps([trials, list(names)])
+    try:
+        subprocess.run(command, input=job, text=True, capture_output=True, timeout=_SECONDS_TO_MATCH)
+    except subprocess.TimeoutExpired:
+        raise ValueError(
+            f"The config's regexes, such as {max(trials, key=len):.100}, take over {_SECONDS_TO_MATCH} seconds to "
+            "match this model's names. Simplify target_modules, exclude_modules, modules_to_save and the patterns."
+        ) from None
+
+
+def _can_backtrack(pattern: str) -> bool:
+    return "(" in pattern or len(re.findall(r"[*+?{]", pattern)) > 2

@@ -20,7 +20,7 @@ from runs import Workload, create_adamw, create_model, evaluate_model, fit_class
 from safetensors.torch import load_file, save
 
 import peft_loraxs
-from peft_loraxs.files import full_modules
+from peft_loraxs.files import rounding
 
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 
@@ -104,8 +104,8 @@ class Study:
     def round_peer(self, model: peft.PeftModel, tensors: dict[str, torch.Tensor]) -> dict[str, float]:
         """One offset and one step a tensor, whose bytes are not counted. The head is rounded as in our files."""
         head = {key: tensor for key, tensor in tensors.items() if "classifier" in key}
-        stored = full_modules.compress_tensors(head, head.keys())
-        tensors |= full_modules.decompress_tensors(stored)
+        stored = rounding.compress_tensors(head, head.keys())
+        tensors |= rounding.decompress_tensors(stored)
         for key in tensors.keys() - head.keys():
             low, step = tensors[key].min(), (tensors[key].max() - tensors[key].min()).clamp_min(1e-30) / 255
             stored[key] = ((tensors[key] - low) / step).round().byte()

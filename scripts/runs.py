@@ -16,14 +16,15 @@ from peft import PeftModel
 from peft_loraxs import LoraXSConfig, disable_base_dropout
 from peft_loraxs.data.columns import DataOptions, Table
 from peft_loraxs.data.labels import SINGLE
-from peft_loraxs.data.store import ExampleStore
+from peft_loraxs.data.rows import ExampleStore
 from peft_loraxs.inference.loading import ModelOptions
-from peft_loraxs.inference.tasks import EncodingOptions, Metrics, Task, create_task
-from peft_loraxs.inference.tasks.classification import expand_targets
-from peft_loraxs.layers.pooling import pool_tokens
-from peft_loraxs.optim.head_rates import derive_head_rates
+from peft_loraxs.layers.heads import pool_tokens
+from peft_loraxs.optim.rates import derive_head_rates
+from peft_loraxs.tasks import create_task
+from peft_loraxs.tasks.base import EncodingOptions, Metrics, Task
+from peft_loraxs.tasks.classification import expand_targets
 from peft_loraxs.training import AdapterTrainer, head_fit
-from peft_loraxs.training.class_layer import ClassLayer
+from peft_loraxs.training.classifier import ClassLayer
 
 TEXT_COLUMNS = ("text", "question", "sentence", "sentence1", "sentence2", "prompt")
 

@@ -1,7 +1,9 @@
 import logging
 import os
+import subprocess
 import sys
 from traceback import walk_stack
+from unittest.mock import patch
 
 os.environ["HF_HUB_OFFLINE"] = "1"
 os.environ["LORAXS_CACHE"] = "off"
@@ -16,8 +18,21 @@ if "PYTEST_XDIST_WORKER" in os.environ:
     os.environ["OMP_NUM_THREADS"] = "1"
 
 
+@pytest.fixture(autouse=True, scope="session")
+def run_children_on_a_real_device():
+    """A device that a pytest plugin registers exists only in this process."""
+    original = subprocess.Popen.__init__
+
+    def start_process(process, *args, env=None, **kwargs):
+        environment = {key: value for key, value in (env or os.environ).items() if key != "ACCELERATE_TORCH_DEVICE"}
+        original(process, *args, env=environment, **kwargs)
+
+    with patch.object(subprocess.Popen, "__init__", start_process):
+        yield
+
+
 @pytest.fixture(autouse=True)
-def seeded():
+def seed_generator():
     torch.manual_seed(0)
 
 

@@ -13,16 +13,15 @@ from transformers import PreTrainedModel
 from ..checkpoint.base_check import check_base
 from ..checkpoint.loading import snapshot_model, track_load
 from ..checkpoint.model_state import get_base_model, has_state
-from ..checkpoint.vector_type import AdapterVector, to_plain_tensor
+from ..checkpoint.vectors import AdapterVector, to_plain_tensor
 from ..compat import weights
 from ..compat.torch_internals import copy_with_parameters
 from ..layers import LayerAdapter, get_adapted_layers
-from ..layers.find_bases import find_bases
-from ..layers.heads import get_class_layer_name, get_module_wrappers
-from ..layers.pooling import build_identity_tensors, set_head_pooling
+from ..layers.adapter import find_bases
+from ..layers.heads import build_identity_tensors, get_class_layer_name, get_module_wrappers, set_head_pooling
 from ..layers.route import Route
+from ..mixed_batch.calls import group_rows_by_name
 from ..mixed_batch.planning import Plan
-from ..mixed_batch.splitting import group_rows_by_name
 from ..tuner import LoraXSModel
 from .schema import BankSchema
 

@@ -11,14 +11,13 @@ import torch
 from peft import PeftModel
 from torch import Tensor, nn
 
-from ..checkpoint.vector_type import AdapterVector
+from ..checkpoint.vectors import AdapterVector
 from ..config import LoraXSConfig
 from ..files import read_loraxs_adapter, write_adapter_files
 from ..mixed_batch.planning import BASE
 from . import keys, progress, revisions
 from .attachment import attach_bank
-from .class_statistics import read_class_statistics, write_class_statistics
-from .entries import EntryCodec
+from .entries import EntryCodec, read_class_statistics, write_class_statistics
 from .records import (
     POOLED_KEYS,
     SCHEMA_KEYS,
@@ -54,7 +53,7 @@ class AdapterBank(MutableMapping[str, AdapterVector]):
         self._codecs: dict[Identity, EntryCodec] = {}
         self.store.accept_schema = self._accept_schema
         self._load_schema(self.store.read_schema())
-        self._has_legacy_heads = self.settings.has_legacy_entries and bool(self.schema.shared.others)
+        self.store.read_settings()  # rejects a newer bank format
 
     @classmethod
     def create(
@@ -134,7 +133,7 @@ class AdapterBank(MutableMapping[str, AdapterVector]):
         encoded = {encode_name(name): name for name in names}
 
         def read_entries(snapshot: Snapshot) -> tuple[dict[str, StoredEntry], EntryCodec]:
-            entries = revisions.read_entries(snapshot, encoded, self._has_legacy_heads)
+            entries = revisions.read_entries(snapshot, encoded)
             return {encoded[key]: entry for key, entry in entries.items()}, self._codecs[snapshot.identity]
 
         return self.store.run_read(read_entries, is_single_query=True)
@@ -193,7 +192,7 @@ class AdapterBank(MutableMapping[str, AdapterVector]):
         """Each vector is encoded before the next is requested, since the caller may reuse its memory."""
         for name, vector in items:
             key = check_name(name)
-            previous = revisions.read_entries(transaction, [key], self._has_legacy_heads) if self._codec.bits else {}
+            previous = revisions.read_entries(transaction, [key]) if self._codec.bits else {}
             try:
                 entry = self._codec.encode_entry(vector, previous.get(key))
             except ValueError as error:
@@ -211,9 +210,10 @@ class AdapterBank(MutableMapping[str, AdapterVector]):
     def _write_entries(self, transaction: Transaction, entries: Iterable[tuple[bytes, StoredEntry]]) -> None:
         settings, page_size = transaction.settings, max(1, min(_PAGE_SIZE, _PAGE_BYTES // self.vector_bytes))
         needs_head = bool(self.schema.shared.others) and not _has_default_head(settings)
-        for index, page in enumerate(map(dict, batched(entries, page_size))):
-            settings.last_revision += index == 0
-            current = revisions.read_entries(transaction, page, self._has_legacy_heads)
+        revision = settings.last_revision + 1
+        for page in map(dict, batched(entries, page_size)):
+            settings.last_revision = revision
+            current = revisions.read_entries(transaction, page)
             if needs_head and (names := [x for x, entry in page.items() if entry.head is None and x not in current]):
                 raise ValueError(
                     f"Cannot store {decode_name(names[0])!r}: the vector has no head, and the bank's default head was "
@@ -242,16 +242,14 @@ class AdapterBank(MutableMapping[str, AdapterVector]):
             self._write_entries(transaction, [(encode_name(name), entry)])
         return transaction.settings.last_revision
 
-    def set_max_revisions(self, max_revisions: int) -> None:
+    def set_max_revisions(self, count: int) -> None:
         """An entry drops the revisions beyond a lower limit at its next write."""
         with self.store.begin_write() as transaction:
-            transaction.settings.max_revisions = _validate_max_revisions(max_revisions)
+            transaction.settings.max_revisions = _validate_max_revisions(count)
 
     def _read_revisions(self, snapshot: Snapshot, name: str) -> list[StoredEntry]:
         """Newest first."""
-        if (
-            current := revisions.read_entries(snapshot, [key := encode_name(name)], self._has_legacy_heads).get(key)
-        ) is None:
+        if (current := revisions.read_entries(snapshot, [key := encode_name(name)]).get(key)) is None:
             raise KeyError(name)
         return [current, *revisions.read_history(snapshot, key, current.earlier_revisions)]
 
@@ -335,15 +333,18 @@ class AdapterBank(MutableMapping[str, AdapterVector]):
 
     # Files
 
-    def export_adapter(self, name: str, output_dir: str | os.PathLike[str]) -> None:
+    def export_adapter(self, name: str, directory: str | os.PathLike[str]) -> None:
         """Write one adapter as an ordinary PEFT directory."""
         config, saved = self.schema.build_adapter(vector := self[name])
-        write_adapter_files(Path(output_dir), config, saved.to_file())
-        write_class_statistics(Path(output_dir).expanduser(), vector.head)
+        write_adapter_files(Path(directory), config, saved.to_file())
+        write_class_statistics(Path(directory).expanduser(), vector.head)
 
-    def import_adapter(self, name: str, folder: str | os.PathLike[str]) -> None:
+    def import_adapter(self, name: str, directory: str | os.PathLike[str]) -> None:
         """Store an ordinary PEFT directory, if its layers and basis are the bank's."""
-        self[name] = read_class_statistics(Path(folder), self.schema.build_vector(*read_loraxs_adapter(folder)))
+        self[name] = self.read_adapter(directory)
+
+    def read_adapter(self, directory: str | os.PathLike[str]) -> AdapterVector:
+        return read_class_statistics(Path(directory), self.schema.build_vector(*read_loraxs_adapter(directory)))
 
     def backup(self, path: BankLocation) -> None:
         """Copy the bank, with its revisions and keys, to a new file or URL, as of one moment. Writers may continue."""

@@ -1,17 +1,27 @@
-"""A bank's entries as bytes: a vector in the bank's precision, and the tensors in which its head differs."""
+"""An entry as bytes: its vector in the bank's precision, its head's differences, and a classifier's statistics."""
 
 import json
 from collections import Counter
+from pathlib import Path
 
 import safetensors.torch
 import torch
 from torch import Tensor
 
 from ..basis import get_working_dtype
-from ..basis.tensor_bytes import from_bytes, to_bytes
-from ..checkpoint.vector_type import AdapterVector, ClassStatistics, Head, attach_metadata, get_vector_metadata
-from ..checkpoint.vectors import check_same_pooling, rescale_vector, validate_vector
-from ..files import check_finite, full_modules, rounding
+from ..basis.arithmetic import from_bytes, to_bytes
+from ..checkpoint.vectors import (
+    AdapterVector,
+    ClassStatistics,
+    Head,
+    attach_metadata,
+    check_same_pooling,
+    get_vector_metadata,
+    replace_head,
+    rescale_vector,
+    validate_vector,
+)
+from ..files import check_finite, rounding
 from .revisions import StoredEntry
 from .schema import DTYPES, BankSchema
 
@@ -19,6 +29,7 @@ _BITS = {"int8": 8, "int4": 4}
 _SETTINGS_KEY, _COUNTS_KEY, _MEANS_KEY = "settings", "class_counts", "class_means"
 _SINGLE_THREAD_VALUES = 32_000  # torch splits anything larger among threads
 _SMALL_CHANGE = 0.5  # relative to the vector's norm. Rounding to 4 bits adds an error of about 0.1.
+STATISTICS_FILE = "class_statistics.safetensors"
 
 
 class EntryCodec:
@@ -49,7 +60,7 @@ class EntryCodec:
         default = self.schema.metadata["head"]
         if not (entry.head and default):
             return default
-        tensors = full_modules.decompress_tensors(safetensors.torch.load(entry.head))
+        tensors = rounding.decompress_tensors(safetensors.torch.load(entry.head))
         labels, problem_type = json.loads(to_bytes(tensors.pop(_SETTINGS_KEY)))
         statistics = None
         if _COUNTS_KEY in tensors:
@@ -70,7 +81,7 @@ class EntryCodec:
         if not is_exact and (self.bits or self.float_dtype.itemsize == 2):
             classifier_keys = tensors.keys() if self.bits and head["labels"] else ()
             earlier = tensors | before["tensors"] | _get_statistics_tensors(before) if before else None
-            tensors = full_modules.compress_tensors(tensors, classifier_keys, earlier)
+            tensors = rounding.compress_tensors(tensors, classifier_keys, earlier)
         settings = from_bytes(json.dumps([head["labels"], head["problem_type"]]).encode(), torch.uint8)
         stored = {key: tensor.contiguous().clone() for key, tensor in tensors.items()}
         return safetensors.torch.save(stored | {_SETTINGS_KEY: settings})
@@ -137,3 +148,21 @@ def _widen_values(values: Tensor) -> Tensor:
     for start in range(0, len(values), _SINGLE_THREAD_VALUES):
         result[start : start + _SINGLE_THREAD_VALUES] = values[start : start + _SINGLE_THREAD_VALUES]
     return result
+
+
+def write_class_statistics(directory: Path, head: Head | None) -> None:
+    if head and (statistics := head.get("statistics")):
+        tensors = {"counts": statistics["counts"].clone(), "means": statistics["means"].clone()}
+        safetensors.torch.save_file(tensors, directory / STATISTICS_FILE)
+
+
+def read_class_statistics(directory: Path, vector: AdapterVector) -> AdapterVector:
+    """Return `vector` with the statistics in `directory`, if it has any for these classes."""
+    if vector.head is None or not (directory / STATISTICS_FILE).exists():
+        return vector
+    tensors = safetensors.torch.load_file(directory / STATISTICS_FILE)
+    if len(tensors["counts"]) != len(vector.labels or ()):
+        return vector
+    return replace_head(
+        vector, {**vector.head, "statistics": ClassStatistics(counts=tensors["counts"], means=tensors["means"])}
+    )

@@ -54,7 +54,7 @@ def check_similar_names(
     if groups and not allow_similar_names:
         raise ValueError(
             f"These names differ only in their spelling, and would be separate users: {ascii(groups[:10]):.2000}. "
-            "Nothing was changed. Correct the names, or pass --allow_similar_names."
+            "Nothing was changed. Correct the names, or pass `allow_similar_names=True`."
         )
     return groups
 
@@ -68,7 +68,7 @@ def import_entry(
     bank: AdapterBank, name: str, directory: str, overwrite: bool = False, allow_similar_names: bool = False
 ) -> None:
     if name in bank and not overwrite:
-        raise ValueError(f"There is already an entry named {name!r}. Pass --overwrite to replace it.")
+        raise ValueError(f"There is already an entry named {name!r}. Pass `overwrite=True` to replace it.")
     check_similar_names([name], bank, allow_similar_names)
     bank.import_adapter(name, directory)
 
@@ -82,7 +82,7 @@ def join_banks(
         for names in () if overwrite else batched(other, _NAMES_PER_QUERY):
             if shared := [name for earlier in (bank, *others[:index]) for name in earlier.get_many(names)]:
                 raise ValueError(
-                    f"There is already an entry named {shared[0]!r}, so nothing was changed. --overwrite replaces it."
+                    f"There is already an entry named {shared[0]!r}, so nothing was changed. `overwrite=True` replaces it."
                 )
     check_similar_names(chain.from_iterable(others), bank, allow_similar_names)
     for other in others:

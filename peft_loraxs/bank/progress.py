@@ -16,42 +16,42 @@ from . import revisions
 from .records import RecordStore, Transaction, hash_name
 
 _PAGE_SIZE = 500
+State = Literal["pending", "failed", "done", "deleted"]  # "failed" includes a rejection by the gate
 
 
 @dataclass
 class Marker:
     run_id: str
-    state: Literal["pending", "failed", "done", "deleted"] = "pending"
+    state: State = "pending"
     settings: str = ""  # the digest of the settings with which the user was done
     revision: int | None = None  # of the entry, after that
 
 
 class RunProgress:
-    """One run. `row_digests` and `settings_digests` have a digest for each of its users."""
+    """One run. `row_digests` has a digest for each of its users."""
 
-    def __init__(self, store: RecordStore, row_digests: Mapping[str, str], settings_digests: Mapping[str, str]) -> None:
-        self.store = store
+    def __init__(self, row_digests: Mapping[str, str], settings_digest: str) -> None:
         self.row_digests = row_digests
-        self.settings_digests = settings_digests
+        self.settings_digest = settings_digest
         self.run_id = uuid.uuid4().hex
 
-    def find_resumed_users(self) -> dict[str, str]:
+    def find_resumed_users(self, store: RecordStore) -> dict[str, str]:
         """Return "done" or "deleted" for each user whom an unfinished run on the same rows need not train again."""
         states: dict[str, str] = {}
         for names in batched(self.row_digests, _PAGE_SIZE):
-            records = self.store.read_records([("progress", hash_name(name)) for name in names])
+            records = store.read_records([("progress", hash_name(name)) for name in names])
             markers = {key: _parse_markers(record.data) for (_, key), record in records.items()}
-            current = self.store.run_read(partial(revisions.read_revision_numbers, names=names))
+            current = store.run_read(partial(revisions.read_revision_numbers, names=names))
             for name in names:
                 marker = markers.get(hash_name(name), {}).get(self.row_digests[name], Marker(""))
-                is_current = marker.settings == self.settings_digests[name] and marker.revision == current.get(name)
+                is_current = marker.settings == self.settings_digest and marker.revision == current.get(name)
                 if marker.state == "deleted" or (marker.state == "done" and is_current):
                     states[name] = marker.state
         return states
 
-    def record_start(self) -> None:
+    def record_start(self, store: RecordStore) -> None:
         for names in batched(self.row_digests, _PAGE_SIZE):
-            with self.store.begin_write() as transaction, _edit_markers(transaction, map(hash_name, names)) as markers:
+            with store.begin_write() as transaction, _edit_markers(transaction, map(hash_name, names)) as markers:
                 for name in names:
                     markers[hash_name(name)].setdefault(self.row_digests[name], Marker(self.run_id))
 
@@ -61,26 +61,26 @@ class RunProgress:
             own = {name: markers[hash_name(name)].get(self.row_digests[name]) for name in names}
         return {name for name, marker in own.items() if marker is None or marker.state == "deleted"}
 
-    def record_outcomes(self, transaction: Transaction, names: Collection[str], failed: Collection[str]) -> None:
-        current = revisions.read_revision_numbers(transaction, names)
+    def record_outcomes(self, transaction: Transaction, names: Collection[str], written: Collection[str]) -> None:
         with _edit_markers(transaction, map(hash_name, names)) as markers:
             for name in names:
-                marker = markers[hash_name(name)][self.row_digests[name]]
-                marker.state = "failed" if name in failed else "done"
-                marker.settings = self.settings_digests[name]
-                marker.revision = current.get(name)
+                run_id = markers[hash_name(name)][self.row_digests[name]].run_id
+                state: State = "done" if name in written else "failed"
+                markers[hash_name(name)][self.row_digests[name]] = Marker(
+                    run_id, state, self.settings_digest, transaction.settings.last_revision
+                )
 
-    def record_completion(self) -> None:
+    def record_completion(self, store: RecordStore) -> None:
         """Remove this run's markers, and those of other rows that no run is still training."""
         run_ids = set()
         for names in batched(self.row_digests, _PAGE_SIZE):
-            with self.store.begin_write() as transaction, _edit_markers(transaction, map(hash_name, names)) as markers:
+            with store.begin_write() as transaction, _edit_markers(transaction, map(hash_name, names)) as markers:
                 for name in names:
                     for digest, marker in list(markers[hash_name(name)].items()):
                         if digest == self.row_digests[name] or marker.state in ("failed", "done"):
                             run_ids.add(markers[hash_name(name)].pop(digest).run_id)
         if run_ids - {self.run_id}:
-            with self.store.begin_write(wipe=True) as transaction:
+            with store.begin_write(wipe=True) as transaction:
                 _remove_finished_runs(transaction, run_ids)
 
 

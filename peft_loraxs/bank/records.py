@@ -26,7 +26,6 @@ class BankSettings:
     format: int = BANK_VERSION
     max_revisions: int = 3
     last_revision: int = 0
-    has_legacy_entries: bool = False  # of formats 1 to 3, whose heads are in a table of their own
     requires_key: bool = False
     shares_pooled: bool = False
     default_head: Literal["neutral", "pooled", "removed"] = "neutral"  # the origin of the schema's head
@@ -63,12 +62,10 @@ class Snapshot:
         records = self.read_records([SETTINGS_KEY]) if records is None else records
         if SETTINGS_KEY not in records:  # formats 1 to 3 trained the pooled adapter and the head on all users' rows
             has_pooled = bool(self.reader.get_records([], without_data=POOLED_KEYS[:1]))
-            return BankSettings(
-                last_revision=1, has_legacy_entries=True, default_head="pooled" if has_pooled else "neutral"
-            )
+            return BankSettings(last_revision=1, default_head="pooled" if has_pooled else "neutral")
         if (fields := json.loads(records[SETTINGS_KEY].data))["format"] > BANK_VERSION:
             raise BankError(f"{self.store.location} has the newer bank format {fields['format']}. Upgrade peft_loraxs.")
-        return BankSettings(**fields | {"format": BANK_VERSION})
+        return BankSettings(**{key: x for key, x in fields.items() if key not in ("format", "has_legacy_entries")})
 
     def iter_keys(self, table: Table, page_size: int = _RECORDS_PER_PAGE) -> Iterator[list[bytes]]:
         after = None

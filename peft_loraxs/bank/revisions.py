@@ -34,15 +34,20 @@ class StoredEntry(NamedTuple):
         return Revision(self.revision, written, len(self.vector) + len(self.head or b""))
 
 
-def read_entries(snapshot: Snapshot, names: Collection[bytes], has_legacy_entries: bool) -> dict[bytes, StoredEntry]:
-    """Return the current revision of each name that exists, from one query."""
+def read_entries(snapshot: Snapshot, names: Collection[bytes]) -> dict[bytes, StoredEntry]:
+    """Return the current revision of each name that exists, as of one moment.
+
+    This is the one reader of the entries of formats 1 to 3, which have no metadata, and their head in its own table.
+    """
     keys: list[Key] = [("adapters", name) for name in names]
-    records = snapshot.read_records([*keys, *(("heads", name) for name in names if has_legacy_entries)])
+    records = snapshot.read_records(keys)
+    if not all(record.metadata for record in records.values()):
+        records = snapshot.read_records([*keys, *(("heads", name) for name in names)])
     return {key[1]: _parse_record(records[key], records.get(("heads", key[1]))) for key in keys if key in records}
 
 
 def read_revision_numbers(snapshot: Snapshot, names: Iterable[str]) -> dict[str, int]:
-    entries = read_entries(snapshot, list(map(encode_name, names)), has_legacy_entries=False)
+    entries = read_entries(snapshot, list(map(encode_name, names)))
     return {decode_name(name): entry.revision for name, entry in entries.items()}
 
 
@@ -73,9 +78,7 @@ def write_entries(
     transaction.writer.put_records("adapters", records)
     transaction.writer.put_records("history", archived)
     transaction.writer.delete_records("history", expired)
-    transaction.writer.delete_records(
-        "heads", list(entries.keys() & current.keys()) if settings.has_legacy_entries else []
-    )
+    transaction.writer.delete_records("heads", [name for name, entry in current.items() if not entry.timestamp])
 
 
 def delete_entries(transaction: Transaction, names: Collection[bytes]) -> None:
@@ -94,7 +97,7 @@ def delete_entries(transaction: Transaction, names: Collection[bytes]) -> None:
 def rewrite_heads(transaction: Transaction, convert: Callable[[StoredEntry], bytes | None]) -> None:
     """Give every revision of every entry the head bytes that `convert` returns. Revision numbers do not change."""
     for names in transaction.iter_keys("adapters"):
-        for name, current in read_entries(transaction, names, has_legacy_entries=True).items():
+        for name, current in read_entries(transaction, names).items():
             for entry in (current, *read_history(transaction, name, current.earlier_revisions)):
                 key = name if entry is current else _get_history_key(name, entry.revision)
                 record = _serialize_entry(key, entry._replace(head=convert(entry)))

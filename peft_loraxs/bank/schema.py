@@ -20,8 +20,7 @@ from ..basis.frozen import is_same_output
 from ..checkpoint.base_check import check_same_base
 from ..checkpoint.model_state import get_base_model
 from ..checkpoint.saving import build_saved_adapter
-from ..checkpoint.vector_type import AdapterVector, VectorMetadata, attach_metadata
-from ..checkpoint.vectors import build_head
+from ..checkpoint.vectors import AdapterVector, VectorMetadata, attach_metadata, build_head
 from ..config import LoraXSConfig
 from ..files import SavedAdapter
 from ..layers import LoraXSLinear, get_ordered_layers

@@ -2,9 +2,7 @@
 
 from .arithmetic import get_working_dtype, use_full_precision
 from .decompose import Matrix
-from .frozen import Basis
-from .record import Record
-from .restore import check_fit, create_bases, restore_bases
+from .frozen import Basis, Record, check_fit, create_bases, restore_bases
 from .svd import Triplets
 
 __all__ = [

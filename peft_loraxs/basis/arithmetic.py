@@ -1,7 +1,7 @@
-"""Full-precision products with a weight, whatever its dtype and whatever modes the caller has set."""
+"""Tensors in any dtype: full-precision products, whatever modes the caller has set, and their bytes."""
 
 import threading
-from collections.abc import Iterator
+from collections.abc import Buffer, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import lru_cache, reduce
 from typing import Any
@@ -81,3 +81,13 @@ def draw_seeded_normal(*shape: int, like: Tensor) -> Tensor:
 @lru_cache(maxsize=16)
 def _draw_seeded_normal(shape: tuple[int, ...]) -> Tensor:
     return torch.randn(shape, generator=torch.Generator().manual_seed(0), dtype=torch.float32, device="cpu")
+
+
+def to_bytes(tensor: Tensor) -> bytes:
+    return tensor.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().tobytes()
+
+
+def from_bytes(data: Buffer, dtype: torch.dtype) -> Tensor:
+    if not data:  # frombuffer rejects an empty buffer
+        return torch.empty(0, dtype=dtype, device="cpu")
+    return torch.frombuffer(bytearray(data), dtype=dtype)

@@ -14,9 +14,8 @@ import torch
 from huggingface_hub.constants import HF_HOME
 from torch import Tensor
 
-from .arithmetic import draw_seeded_normal, get_working_dtype, multiply_rows
+from .arithmetic import draw_seeded_normal, from_bytes, get_working_dtype, multiply_rows, to_bytes
 from .svd import Triplets
-from .tensor_bytes import from_bytes, to_bytes
 
 _SOLVER_VERSION = 1  # raise it whenever the solver's output changes
 _DEFAULT_MEGABYTES = 4096

@@ -1,21 +1,24 @@
 """Decompose many weights within a memory budget, using the cache, every core and the other ranks."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from itertools import chain
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 from transformers.utils.logging import tqdm
 
+from ..compat.torch_internals import get_default_store
 from .arithmetic import use_full_precision
 from .cache import BasisCache, ContentKey, compute_content_key, pack_triplets, unpack_triplets
-from .exchange import SvdClaim, get_world_size
 from .svd import Triplets, compute_top_triplets, estimate_workspace_bytes
 
 _SMALLEST_BUDGET = {"cpu": 64 << 20, "accelerator": 256 << 20}
+_PART_BYTES = 4 << 20  # the TCP store rejects values above 8 MB
+_requests: Counter[str] = Counter()
 
 
 @dataclass(frozen=True)
@@ -134,3 +137,31 @@ class _Job:
                 data = claims[key].collect_result()
                 solved |= {key: unpack_triplets(data, weight, self.k)} if data else self._solve_batch({key: weight})
         return solved
+
+
+class SvdClaim:
+    """One rank's request for one decomposition. The first rank to ask computes it."""
+
+    def __init__(self, key: str) -> None:
+        _requests[key] += 1  # a later request must not find the half-deleted keys of this one
+        self.store = dist.PrefixStore(f"loraxs/{key}/{_requests[key]}", get_default_store())
+        self.is_owner = self.store.add("claims", 1) == 1
+
+    def publish_result(self, data: bytes) -> None:
+        """Empty data tells the others to compute it themselves."""
+        starts = range(0, len(data), _PART_BYTES)
+        for index, start in enumerate(starts):
+            self.store.set(str(index), data[start : start + _PART_BYTES])  # type: ignore[arg-type]
+        self.store.set("parts", str(len(starts)))
+
+    def collect_result(self) -> bytes:
+        parts = [str(index) for index in range(int(self.store.get("parts")))]
+        data = b"".join(self.store.get(part) for part in parts)
+        if self.store.add("readers", 1) == dist.get_world_size() - 1:
+            for key in [*parts, "parts", "claims", "readers"]:
+                self.store.delete_key(key)
+        return data
+
+
+def get_world_size() -> int:
+    return dist.get_world_size() if dist.is_available() and dist.is_initialized() else 1

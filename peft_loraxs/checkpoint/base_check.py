@@ -2,13 +2,14 @@
 
 from collections.abc import Mapping
 from contextlib import AbstractContextManager, suppress
+from contextvars import ContextVar
 
 import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from ..basis import use_full_precision
-from ..basis.base_fingerprint import (
+from ..basis.anchor import (
     SavedFingerprint,
     TensorSketch,
     compute_relative_change,
@@ -17,12 +18,13 @@ from ..basis.base_fingerprint import (
     to_saved,
 )
 from ..compat import weights
-from ..compat.call_state import enable_flag, is_other_base_allowed
+from ..compat.patches import enable_flag
 from ..layers import LoraXSLayer, get_adapted_layers
 from ..layers.heads import build_untrained_test, get_base_modules, get_head_names, get_module_copies
 from .model_state import get_model_state
 
 _FIRST_BAND = 16
+_is_other_base_allowed = ContextVar("loraxs_other_base", default=False)
 
 
 def allow_other_base() -> AbstractContextManager[None]:
@@ -30,7 +32,7 @@ def allow_other_base() -> AbstractContextManager[None]:
 
     The adapter is fitted to the sibling's weights, and may work much worse there. Unrelated weights stay rejected.
     """
-    return enable_flag(is_other_base_allowed)
+    return enable_flag(_is_other_base_allowed)
 
 
 def compute_base_fingerprint(root: nn.Module) -> None:
@@ -71,7 +73,7 @@ def check_base(root: nn.Module, saved: SavedFingerprint | None, incoming: Mappin
 
     `incoming` holds base parameters that the file is about to replace.
     """
-    if saved is None or is_other_base_allowed.get():
+    if saved is None or _is_other_base_allowed.get():
         return False
     compute_base_fingerprint(root)
     state = get_model_state(root)
@@ -88,7 +90,7 @@ def check_base(root: nn.Module, saved: SavedFingerprint | None, incoming: Mappin
 
 def check_same_base(first: SavedFingerprint | None, second: SavedFingerprint | None) -> None:
     """The same for two files, where there is no model. Each tensor's size is estimated from its sketch."""
-    if first and second and not is_other_base_allowed.get():
+    if first and second and not _is_other_base_allowed.get():
         shared = [key for key in first if key in second]
         changes = {
             f"number {index}": compute_relative_change(first[key], estimate_magnitude(second[key]))
@@ -104,7 +106,7 @@ def _reject_changes(changes: dict[str, float]) -> None:
             f"This adapter was trained on other base weights: {len(changes)} of the model's tensors differ by more "
             f"than rounding or quantization explains, such as {worst} by {changes[worst]:.1%}. Load the base model "
             "that it was trained on. To try it on this one all the same, load it inside `with "
-            "peft_loraxs.allow_other_base():`, or pass --allow_other_base. If the base checkpoint does not hold that "
+            "peft_loraxs.allow_other_base():`, or pass `allow_other_base=True`. If the base checkpoint does not hold that "
             "layer, it belongs in modules_to_save."
         )
 

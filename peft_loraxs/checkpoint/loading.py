@@ -9,20 +9,18 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from ..compat import weights
-from ..compat.call_state import running_change
 from ..compat.torch_internals import EXTRA_STATE_KEY
 from ..config import LoraXSConfig
 from ..files import PEFT_PREFIX, SavedAdapter
 from ..files.state_dicts import serialize_records
 from ..layers import LoraXSLayer, get_adapted_layers
-from ..layers.find_bases import find_bases
+from ..layers.adapter import find_bases
 from ..layers.heads import get_class_count, get_class_layer, get_head_tensors, resize_classes
 from .base_check import check_base
-from .model_state import get_base_model, get_model_state
+from .model_state import apply_settings, get_base_model, get_model_state
 from .readiness import finish_change
 from .saving import get_embedding_names, get_key_prefix
-from .task_settings import apply_settings
-from .undo import Change, rollback_on_error
+from .undo import Change, rollback_on_error, running_change
 
 
 @contextmanager

@@ -8,13 +8,12 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from ..compat import weights
-from ..compat.call_state import is_writing_file
+from ..compat.patches import is_writing_file
 from ..files import MATRIX_KEY, SavedAdapter, check_finite
 from ..layers import LoraXSLayer, get_ordered_layers
 from .base_check import get_saved_fingerprint
-from .model_state import get_base_model, get_model_state
+from .model_state import get_base_model, get_model_state, record_labels
 from .readiness import prepare_adapter
-from .task_settings import record_labels
 
 
 def build_saved_adapter(model: PeftModel | PreTrainedModel, adapter_name: str) -> SavedAdapter:

@@ -2,13 +2,15 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass, field
 
 from torch import Tensor, nn
 
-from ..compat.call_state import running_change
-
 _CONTAINERS = (dict, list, set)
+
+# From `from_pretrained` and `load_adapter`, through PEFT, to the tuner's hooks.
+running_change: ContextVar[Change | None] = ContextVar("loraxs_change", default=None)
 
 
 class _Snapshot:

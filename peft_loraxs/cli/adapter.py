@@ -1,7 +1,9 @@
-"""The commands on one saved adapter: evaluate, generate, inspect, export, import and push."""
+"""The commands on saved adapters: evaluate, generate, serve, inspect, export, import and push."""
 
 import json
+import signal
 import statistics
+import sys
 from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any
@@ -11,15 +13,15 @@ from peft.utils import SAFETENSORS_WEIGHTS_NAME
 
 from ..data.columns import DataOptions, Table
 from ..data.rows import Row
-from ..data.writing import check_output_file
+from ..data.tables import check_output_file
 from ..files import read_loraxs_adapter
 from ..inference import Predictor, evaluate_adapter, inspection
 from ..inference.conversion import convert_adapter, convert_checkpoint
-from ..inference.evaluation import EvaluationOptions, has_comparable_base
-from ..inference.file_prediction import predict_file, predict_rows
+from ..inference.evaluation import EvaluationOptions
 from ..inference.loading import ModelOptions, open_bank
 from ..inference.predictor import PredictorOptions
 from ..interop.hub import push_adapter, resolve_adapter_directory
+from ..tasks.base import PredictionOptions
 from .parsing import parse_flags
 
 
@@ -83,6 +85,17 @@ def run_import(arguments: list[str]) -> None:
     print(f"Wrote {options['output_dir']}")
 
 
+def run_serve(arguments: list[str]) -> None:
+    from ..serving.admission import ServeOptions
+    from ..serving.app import serve_adapters
+
+    vllm_arguments: list[str] = []
+    options = parse_flags("serve", arguments, ServeOptions, other_arguments=vllm_arguments)
+    # uvicorn raises SIGTERM again after draining. The default handler would then skip Python's cleanup.
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit())
+    serve_adapters(vllm_arguments=vllm_arguments, **options)
+
+
 def run_push(arguments: list[str]) -> None:
     print(f"Pushed {push_adapter(**parse_flags('push', arguments, push_adapter))}")
 
@@ -95,16 +108,16 @@ def run_generate(arguments: list[str]) -> None:
     if flags.output_file:
         check_output_file(Path(flags.output_file))
     predictor = Predictor.from_pretrained(flags.adapter, **options)
-    compare = flags.compare_with_base and has_comparable_base(predictor.task)
+    compare = flags.compare_with_base and predictor.task.has_comparable_base()
+    prediction_options = PredictionOptions(flags.max_new_tokens, flags.chat)
     if flags.dataset and flags.output_file:
-        kind = "generation" if predictor.task.table_kind == "generation" else "classification"
-        table = Table(data_options, flags.dataset, flags.dataset_test_split, inputs_for=kind)  # type: ignore[arg-type]
-        row_count = predict_file(predictor, table, Path(flags.output_file), compare, flags.max_new_tokens, flags.chat)
+        table = Table(data_options, flags.dataset, flags.dataset_test_split, inputs_for=predictor.task.inputs_for)
+        row_count = predictor.predict_file(table, Path(flags.output_file), prediction_options, compare)
         print(f"Wrote {row_count:,} rows to {flags.output_file}")
         return
     row = Row("--prompt", {"text": flags.prompt} | ({"text_pair": flags.text_pair} if flags.text_pair else {}))
     for title in ("base:    ", "adapter: ") if compare else ("",):
-        (prediction,) = predict_rows(predictor, [row], title.startswith("base"), flags.max_new_tokens, flags.chat)
+        (prediction,) = predictor.predict_fields([row], prediction_options, use_base=title.startswith("base"))
         print(f"{title}{prediction['answer'] if 'answer' in prediction else json.dumps(prediction)}")
 
 

@@ -8,7 +8,8 @@ import sys
 from collections.abc import Sequence
 from importlib import import_module
 
-from ..passwords import redact_passwords
+from ..files.directories import redact_passwords
+from .parsing import format_flags
 
 # The module and the function of each command. Only the one that runs is imported.
 _COMMANDS = {
@@ -16,7 +17,7 @@ _COMMANDS = {
     "evaluate": ("adapter.run_evaluate", "Print an adapter's loss and metrics on a dataset."),
     "generate": ("adapter.run_generate", "Complete, classify or embed a prompt or a file."),
     "predict": ("adapter.run_generate", "The same, by the name that suits a classifier."),
-    "serve": ("serve.run_serve", "Serve a bank or an adapter through an OpenAI-compatible API."),
+    "serve": ("adapter.run_serve", "Serve a bank or an adapter through an OpenAI-compatible API."),
     "bank": ("bank.run_bank", "Manage a bank's entries, revisions and keys."),
     "inspect": ("adapter.run_inspect", "Show each layer's rank, strength and fit."),
     "export": ("adapter.run_export", "Write a compact file, a LoRA, a GGUF or a merged model."),
@@ -26,6 +27,11 @@ _COMMANDS = {
 _EXTRAS = {"psycopg": "postgres", "psycopg_pool": "postgres", "trl": "feedback", "sentence_transformers": "embeddings"}
 
 
+class _FlagFormatter(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        return format_flags(super().format(record))
+
+
 def main(argv: Sequence[str] | None = None) -> None:
     name, *arguments = list(sys.argv[1:] if argv is None else argv) or [""]
     if name not in _COMMANDS:
@@ -33,6 +39,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         print(f"usage: loraxs COMMAND [--flag VALUE ...] [--help]\n\n{listing}")
         sys.exit(0 if name in ("-h", "--help") else "loraxs: choose one of these commands.")
     logger, handler = logging.getLogger("peft_loraxs"), logging.StreamHandler(sys.stderr)  # results go to stdout
+    handler.setFormatter(_FlagFormatter())
     logger.setLevel(logging.INFO)
     logger.addHandler(handler)
     try:
@@ -47,7 +54,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     except Exception as error:
         if os.environ.get("LORAXS_DEBUG"):
             raise
-        sys.exit(f"loraxs: {redact_passwords(_describe_error(error, name))}")
+        sys.exit(f"loraxs: {redact_passwords(format_flags(_describe_error(error, name)))}")
     finally:
         logger.removeHandler(handler)
 

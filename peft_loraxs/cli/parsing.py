@@ -3,16 +3,19 @@
 import argparse
 import inspect
 import re
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import MISSING
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
-from types import NoneType
-from typing import Any, Literal, NamedTuple, NoReturn, get_args, get_origin
+from types import NoneType, UnionType
+from typing import Any, Literal, NoReturn, Union, get_args, get_origin, get_type_hints
 
-from ..passwords import redact_passwords
+import yaml
 
-Declaration = Callable[..., object]  # a function or a dataclass
+from ..files.directories import redact_passwords
+
 _BOOLEANS = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
+_ALIASES = {"adapter": "--bank", "api_key": "--api-key"}
+_PATH_FLAGS = ("model_name_or_path", "adapter", "output_file", "plot")
 
 
 class RedactingParser(argparse.ArgumentParser):
@@ -20,15 +23,60 @@ class RedactingParser(argparse.ArgumentParser):
         super().error(redact_passwords(message))
 
 
-class Flag(NamedTuple):
-    name: str
-    annotation: Any
-    default: object  # MISSING if it is required
-    help: str
+def format_flags(text: str) -> str:
+    """Show the keywords in a message of the Python API, such as `max_length=64`, as flags: --max_length 64."""
+    return re.sub(r"`(\w+)=(?:True|'?([^`']*)'?)`", lambda match: f"--{match[1]} {match[2] or ''}".rstrip(), text)
 
 
-def iter_flags(*declarations: Declaration) -> Iterator[Flag]:
-    seen = set[str]()
+def parse_flags(
+    command: str, arguments: list[str], *declarations: Callable, other_arguments: list[str] | None = None
+) -> dict[str, Any]:
+    """Return the flags that were given, and the keys of a --config file. Each declaration is a function or a dataclass.
+
+    Unknown flags are an error, or are appended to `other_arguments`.
+    """
+    description = inspect.cleandoc(declarations[0].__doc__ or "").partition("\n")[0]
+    usage = "%(prog)s [--config FILE.yaml] [--flag VALUE ...] [--help]"
+    parser = RedactingParser(
+        f"loraxs {command}", usage, description, argument_default=argparse.SUPPRESS, allow_abbrev=False
+    )
+    parser.add_argument("--help_all", action="help", help=argparse.SUPPRESS)
+    parser.add_argument(
+        "--config", action="append", help="A YAML file whose keys are these flags. A flag overrides it."
+    )
+    parameters = _collect_parameters(declarations)
+    for name, (parameter, help_text) in parameters.items():
+        members = _get_members(parameter.annotation)
+        settings: dict[str, Any] = (
+            {"nargs": "?", "const": "true"} if bool in members or name == "resume_from_checkpoint" else {}
+        )
+        if set(members) <= {list[str], NoneType}:
+            settings["nargs"] = "+"
+        aliases = [_ALIASES[name]] if name in _ALIASES and "bank" not in parameters else []
+        parser.add_argument(f"--{name}", *aliases, help=format_flags(help_text).replace("%", "%%"), **settings)
+    namespace, unknown = parser.parse_known_args(arguments)
+    if other_arguments is not None:
+        other_arguments += unknown
+    elif unknown:
+        parser.error(f"unrecognized arguments: {' '.join(unknown)}")
+    values: dict[str, object] = {}
+    for path in vars(namespace).pop("config", ()):
+        values |= _read_config(path)
+    values |= vars(namespace)
+    try:
+        options = {name: _convert_value(name, value, parameters) for name, value in values.items()}
+    except ValueError as error:
+        parser.error(str(error))
+    if missing := [name for name, (x, _) in parameters.items() if x.default is x.empty and name not in options]:
+        parser.error(f"--{missing[0]} is required")
+    return {
+        name: value for name, value in options.items() if value is not None or parameters[name][0].default is not None
+    }
+
+
+def _collect_parameters(declarations: Sequence[Callable]) -> dict[str, tuple[inspect.Parameter, str]]:
+    """Return each keyword with its help. The first declaration of a name has priority."""
+    parameters: dict[str, tuple[inspect.Parameter, str]] = {}
     for declaration in declarations:
         docstrings = "\n".join(
             inspect.cleandoc(x.__doc__ or "") for x in getattr(declaration, "__mro__", [declaration])
@@ -39,83 +87,54 @@ def iter_flags(*declarations: Declaration) -> Iterator[Flag]:
             for x in getattr(declaration, "__dataclass_fields__", {}).values()
             if "help" in x.metadata
         }
+        annotations = get_type_hints(declaration)
         for name, parameter in inspect.signature(declaration).parameters.items():
-            if parameter.kind is not parameter.VAR_KEYWORD and name not in seen:
-                seen.add(name)
-                default = MISSING if parameter.default is parameter.empty else parameter.default
-                if field := getattr(declaration, "__dataclass_fields__", {}).get(name):
-                    default = field.default if field.default_factory is MISSING else field.default_factory()
-                yield Flag(
-                    name, _restrict_to_text(parameter.annotation), default, " ".join(helps.get(name, "").split())
-                )
+            if parameter.kind is not parameter.VAR_KEYWORD:
+                parameters.setdefault(name, (parameter.replace(annotation=annotations[name]), helps.get(name, "")))
+    return parameters
 
 
-def parse_flags(
-    command: str, arguments: list[str], *declarations: Declaration, defaults: Mapping[str, object] | None = None
-) -> dict[str, Any]:
-    """Return the flags, and the keys of a --config file, whose values differ from their defaults."""
-    import jsonargparse
-
-    class Parser(jsonargparse.ArgumentParser):
-        def error(self, message: str, *_: object) -> Any:
-            return super().error(redact_passwords(message))
-
-    parser = Parser(prog=f"loraxs {command}", usage="%(prog)s [--config FILE.yaml] [--flag VALUE ...] [--help]")
-    parser.description = inspect.cleandoc(declarations[0].__doc__ or "").partition("\n")[0]
-    parser.add_argument(
-        "--config", action="config", help="A YAML file whose keys are these flags. A flag overrides it."
-    )
-    flags = [flag._replace(default=(defaults or {}).get(flag.name, flag.default)) for flag in iter_flags(*declarations)]
-    for flag in flags:
-        is_switch = bool in (flag.annotation, *get_args(flag.annotation)) or flag.name == "resume_from_checkpoint"
-        settings: dict[str, Any] = {"required": True} if flag.default is MISSING else {"default": flag.default}
-        settings |= (
-            {"nargs": "?", "const": True if flag.name != "resume_from_checkpoint" else "true"} if is_switch else {}
-        )
-        parser.add_argument(f"--{flag.name}", type=flag.annotation, help=flag.help.replace("%", "%%"), **settings)
-    aliases = {"--help_all": "--help"} | ({} if command == "train" else {"--bank": "--adapter"})
-    values = parser.parse_args(_move_config_first([aliases.get(argument, argument) for argument in arguments]))
-    return {
-        flag.name: _expand_home(flag.name, values[flag.name]) for flag in flags if values[flag.name] != flag.default
-    }
+def _read_config(path: str) -> dict[str, object]:
+    """A scalar stays text, like a flag's value. YAML itself would read `save_strategy: no` as false."""
+    text = Path(path).expanduser().read_text(encoding="utf-8-sig")
+    values = yaml.safe_load(text) or {}
+    if not isinstance(values, dict):
+        raise ValueError(f"{path} must map flags to their values.")
+    texts = yaml.load(text, yaml.BaseLoader)
+    return {key: value if isinstance(value, dict | list | None) else texts[key] for key, value in values.items()}
 
 
-def add_plain_flags(parser: argparse.ArgumentParser, *declarations: Declaration) -> None:
-    """For `serve`, which must work without jsonargparse."""
-    for flag in iter_flags(*declarations):
-        kind = get_args(flag.annotation)[0] if NoneType in get_args(flag.annotation) else flag.annotation
-        settings: dict[str, Any] = {"required": True} if flag.default is MISSING else {"default": flag.default}
-        if kind is bool:
-            settings |= {"nargs": "?", "const": True, "type": parse_boolean}
-        else:
-            by_origin: dict[object, dict] = {Literal: {"choices": get_args(kind)}, list: {"nargs": "+"}}
-            settings |= by_origin.get(get_origin(kind), {"type": kind})
-        aliases = {"adapter": ["--bank"], "api_key": ["--api-key"]}.get(flag.name, [])
-        parser.add_argument(f"--{flag.name}", *aliases, help=flag.help, **settings)
+def _get_members(annotation: Any) -> tuple[Any, ...]:
+    return get_args(annotation) if get_origin(annotation) in (Union, UnionType) else (annotation,)
 
 
-def parse_boolean(text: str) -> bool:
-    if text.lower() not in _BOOLEANS:
-        raise argparse.ArgumentTypeError(f"expected true or false, not {text!r}")
-    return _BOOLEANS[text.lower()]
+def _convert_value(name: str, value: Any, parameters: Mapping[str, tuple[inspect.Parameter, str]]) -> object:
+    if name not in parameters:
+        raise ValueError(f"the config has the unknown key {name!r}")
+    annotation = parameters[name][0].annotation
+    members = _get_members(annotation)
+    if NoneType in members and value in (None, "null"):
+        return None
+    if isinstance(value, list) and str(value[:1]).startswith("['["):  # a list in brackets, split at its spaces
+        value = " ".join(value)
+    if name in _PATH_FLAGS and str(value).startswith("~"):
+        value = str(Path(value).expanduser())
+    for member in sorted(members, key=lambda member: member is str):
+        with suppress(ValueError, KeyError, yaml.YAMLError):
+            return _convert_to_type(member, value)
+    raise ValueError(f"--{name} must be of the type {inspect.formatannotation(annotation)}, not {value!r}")
 
 
-def _restrict_to_text(annotation: Any) -> Any:
-    """An option that may also be a Python object, such as a dataset or a model, is a path or an id here."""
-    members = get_args(annotation) or [annotation]
-    is_object = any(re.search("PathLike|PreTrained", str(x)) for x in members)
-    return (str | None if NoneType in members else str) if is_object else annotation
-
-
-def _expand_home(name: str, value: object) -> object:
-    is_path = name in ("model_name_or_path", "adapter", "output_file", "plot")
-    return str(Path(value).expanduser()) if is_path and isinstance(value, str) and value.startswith("~") else value
-
-
-def _move_config_first(arguments: list[str]) -> list[str]:
-    """jsonargparse lets the later of a flag and a config file win."""
-    pairs = zip(["", *arguments], arguments, strict=False)
-    ranked = [
-        (previous != "--config" and argument.partition("=")[0] != "--config", argument) for previous, argument in pairs
-    ]
-    return [argument for _, argument in sorted(ranked, key=lambda pair: pair[0])]
+def _convert_to_type(kind: Any, value: object) -> object:
+    container = get_origin(kind) or kind
+    if container in (list, dict):
+        parsed = yaml.safe_load(value) if isinstance(value, str) else value
+        if isinstance(parsed, container):
+            return list(map(str, parsed)) if kind == list[str] else parsed
+    elif container is Literal:
+        return {str(choice): choice for choice in get_args(kind)}[str(value)]
+    elif kind is bool:
+        return _BOOLEANS[str(value).lower()]
+    elif kind in (int, float, str) and isinstance(value, str):
+        return kind(value)
+    raise ValueError(value)

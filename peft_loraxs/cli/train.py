@@ -8,8 +8,7 @@ from collections import Counter, defaultdict
 from transformers import TrainingArguments
 
 from ..training import BankResult, BankTrainingError, TrainOptions, train_adapter, train_bank
-from ..training.options import TRAINER_DEFAULTS
-from .parsing import parse_flags
+from .parsing import format_flags, parse_flags
 
 _SHORT_HELP = """usage: loraxs train --model_name_or_path MODEL --dataset FILE --output_dir DIRECTORY [...]
 
@@ -34,7 +33,7 @@ def run_train(arguments: list[str]) -> None:
     if {"-h", "--help"} & set(arguments):
         print(_SHORT_HELP)
         sys.exit(0)
-    options = parse_flags("train", arguments, TrainOptions, TrainingArguments, defaults=TRAINER_DEFAULTS)
+    options = parse_flags("train", arguments, TrainOptions, TrainingArguments)
     model, dataset = options.pop("model_name_or_path", None), options.pop("dataset")
     if "bank" not in options:
         result = train_adapter(model, dataset, options.pop("output_dir", ""), **options)
@@ -58,7 +57,7 @@ def _print_report(result: BankResult, has_held_out: bool) -> None:
         is_unmeasured = has_held_out and not metrics and not outcome.error
         details = {
             "revision": outcome.revision,
-            "error": outcome.error,
+            "error": outcome.error and format_flags(outcome.error),
             "note": "no held-out rows" if is_unmeasured else None,
         }
         details = {name: value for name, value in details.items() if value is not None}

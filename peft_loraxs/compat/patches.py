@@ -4,9 +4,11 @@ A patch passes its arguments on untouched, and looks into them only once it know
 change upstream cannot break the import or plain LoRA. A missing hook is reported when a LoRA-XS model is made.
 """
 
+import functools
 import inspect
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from contextvars import ContextVar
 from functools import partial
 from importlib.metadata import version
 from pathlib import Path
@@ -15,14 +17,12 @@ from typing import Any, NamedTuple
 import peft
 import torch
 import transformers
-from peft import PeftModel
+from peft import PeftModel, PeftType
+from peft.mapping import PEFT_TYPE_TO_TUNER_MAPPING
 from peft.tuners.tuners_utils import BaseTuner
+from peft.utils import register_peft_method
 from torch import nn
 from transformers import PreTrainedModel, modeling_utils
-
-from .call_state import enable_flag, is_writing_file
-from .registration import LORAXS
-from .wrapping import wrap_method
 
 # Methods that the tuner overrides or takes over. If one were gone, ours would silently never be called.
 _OVERRIDDEN_HOOKS = {
@@ -33,6 +33,9 @@ _OVERRIDDEN_HOOKS = {
     peft.PeftModel: ("_enable_peft_forward_hooks",),
 }
 _missing_patches: list[str] = []
+# From `save_pretrained` to the hook that it shares with `get_peft_model_state_dict`.
+is_writing_file = ContextVar("loraxs_writing_file", default=False)
+PREFIX = "loraxs_"
 
 
 class Handlers(NamedTuple):
@@ -219,3 +222,49 @@ def is_from_checkpoint(parameter: Any) -> bool:
 def is_first_rank_loading() -> bool:
     """Accelerate's `cpu_ram_efficient_loading`: the other ranks get their weights only when FSDP shards the model."""
     return modeling_utils.is_fsdp_enabled()
+
+
+@contextmanager
+def enable_flag(flag: ContextVar[bool]) -> Iterator[None]:
+    token = flag.set(True)
+    try:
+        yield
+    finally:
+        flag.reset(token)
+
+
+def _add_peft_type(name: str) -> PeftType:
+    """`register_peft_method` accepts only members of `PeftType`, and an enum has no public way to gain one."""
+    if name not in PeftType.__members__:
+        member = str.__new__(PeftType, name)
+        member._name_ = member._value_ = name
+        member._sort_order_, member.__objclass__ = len(PeftType), PeftType  # type: ignore[attr-defined]
+        type.__setattr__(PeftType, name, member)
+        PeftType._member_names_.append(name)
+        PeftType._member_map_[name] = PeftType._value2member_map_[name] = member
+    return PeftType[name]
+
+
+LORAXS = _add_peft_type("LORAXS")
+
+
+def register_method(config_class: type, model_class: type) -> bool:
+    """Returns whether this call was the first."""
+    if is_first := LORAXS not in PEFT_TYPE_TO_TUNER_MAPPING:
+        register_peft_method(name="loraxs", config_cls=config_class, model_cls=model_class, prefix=PREFIX)
+    return is_first
+
+
+def wrap_method(owner: Any, name: str, around: Callable) -> bool:
+    """Make the method call `around(original, ...)`. Returns False, and changes nothing, if there is no such method."""
+    attribute = inspect.getattr_static(owner, name, None)
+    if attribute is None:
+        return False
+    original = getattr(attribute, "__func__", attribute)
+
+    @functools.wraps(original)
+    def wrapper(*args: object, **kwargs: object) -> Any:
+        return around(original, *args, **kwargs)
+
+    setattr(owner, name, classmethod(wrapper) if isinstance(attribute, classmethod) else wrapper)
+    return True

@@ -1,6 +1,8 @@
-"""Every use of a private name of torch."""
+"""Every use of a private name or a global hook of torch."""
 
-from collections.abc import Iterator, Sequence
+import functools
+import weakref
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -10,6 +12,8 @@ from torch import Tensor, nn
 from torch.nn.modules import module as torch_module
 from torch.nn.modules.batchnorm import _BatchNorm as BatchNorm
 from torch.nn.parallel import DistributedDataParallel
+from torch.optim import Optimizer
+from torch.optim.optimizer import register_optimizer_step_post_hook
 from transformers.pytorch_utils import Conv1D
 
 __all__ = ["BatchNorm"]
@@ -26,6 +30,9 @@ _GLOBAL_HOOKS = (
 is_any_autocast_enabled = torch._C._is_any_autocast_enabled
 without_autocast = torch._C._DisableAutocast
 disable_subclass_dispatch = torch._C.DisableTorchFunctionSubclass
+Callback = Callable[[nn.Module, Optimizer], None]
+_callbacks = weakref.WeakKeyDictionary[nn.Module, Callback]()
+_stepped_optimizers = weakref.WeakSet[Optimizer]()
 
 
 def get_children(module: nn.Module) -> dict[str, Any]:
@@ -174,3 +181,22 @@ def has_fast_bfloat16(device: torch.device) -> bool:
         return torch.cuda.is_bf16_supported(including_emulation=False)
     is_native = torch.cpu._is_avx512_bf16_supported() and torch.backends.cpu.get_cpu_capability() == "AVX512"
     return device.type == "cpu" and is_native
+
+
+def register_first_step_callback(model: nn.Module, callback: Callback) -> None:
+    """Call `callback` after the first step of any optimizer, for as long as `model` exists."""
+    _install_hook()
+    _callbacks[model] = callback
+
+
+@functools.cache
+def _install_hook() -> None:
+    register_optimizer_step_post_hook(_run_callbacks)
+
+
+def _run_callbacks(optimizer: Optimizer, *_: object) -> None:
+    if torch.compiler.is_compiling() or optimizer in _stepped_optimizers:
+        return
+    _stepped_optimizers.add(optimizer)
+    for model, callback in list(_callbacks.items()):
+        callback(model, optimizer)

@@ -17,7 +17,7 @@ class Logprob(Protocol):
 
 def require_supported_version() -> None:
     if not SUPPORTED_VERSIONS.contains(installed := version("vllm"), prereleases=True):
-        raise ImportError(f"--engine vllm works with vLLM {SUPPORTED_VERSIONS}, and this is {installed}.")
+        raise ImportError(f"`engine='vllm'` works with vLLM {SUPPORTED_VERSIONS}, and this is {installed}.")
 
 
 def replace_lora_manager(make_manager: Callable[[nn.Module, Any, Any], Any]) -> None:
@@ -27,7 +27,7 @@ def replace_lora_manager(make_manager: Callable[[nn.Module, Any, Any], Any]) -> 
 
     def load_lora_model(runner: Any, model: nn.Module, vllm_config: Any, device: Any) -> nn.Module:
         if not supports_lora(model):
-            raise ValueError(f"vLLM cannot adapt {type(model).__name__}. Use --engine transformers.")
+            raise ValueError(f"vLLM cannot adapt {type(model).__name__}. Use `engine='transformers'`.")
         runner.lora_manager = make_manager(model, vllm_config, device)
         return model
 
@@ -87,7 +87,7 @@ def wrap_layer(
     packed, original = _get_packed_names(model, name.rpartition(".")[2]), model.get_submodule(name)
     layer = from_layer(original, 1, vllm_config.lora_config, packed, model.config)
     if not isinstance(layer, BaseLayerWithLoRA) or layer.n_slices != len(factors):
-        raise ValueError(f"vLLM splits or fuses {name} in a way that cannot be adapted. Use --engine transformers.")
+        raise ValueError(f"vLLM splits or fuses {name} in a way that cannot be adapted. Use `engine='transformers'`.")
     downs, ups = ([None if pair is None else pair[side] for pair in factors] for side in (0, 1))
     layer.set_lora(0, *((downs, ups) if len(factors) > 1 else (downs[0], ups[0])))
     layer.set_mapping(make_update([a[0, 0] for a in layer.lora_a_stacked], [b[0, 0] for b in layer.lora_b_stacked]))
@@ -112,7 +112,7 @@ def parse_engine_arguments(arguments: list[str]) -> dict[str, object]:
     from vllm.engine.arg_utils import AsyncEngineArgs
     from vllm.utils.argparse_utils import FlexibleArgumentParser
 
-    parser = AsyncEngineArgs.add_cli_args(FlexibleArgumentParser(prog="loraxs serve --engine vllm"))
+    parser = AsyncEngineArgs.add_cli_args(FlexibleArgumentParser(prog="loraxs serve `engine='vllm'`"))
     defaults, values = vars(parser.parse_args([])), vars(parser.parse_args(arguments))
     return {name: value for name, value in values.items() if value != defaults[name]}
 

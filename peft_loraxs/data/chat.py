@@ -95,7 +95,7 @@ class ChatFormat:
             raise ValueError("has a tool call, which this model's chat template does not render.")
         if _squeeze_spaces(reasoning) not in completion:
             raise ValueError(
-                "has reasoning that this model's chat template does not render. --drop_reasoning removes it."
+                "has reasoning that this model's chat template does not render. `drop_reasoning=True` removes it."
             )
         if _squeeze_spaces(content)[-20:] not in completion:
             raise ValueError(

@@ -9,9 +9,9 @@ from dataclasses import dataclass
 from itertools import islice
 from typing import Any, Literal
 
-from ..passwords import reject_password
+from ..files.directories import reject_password
 from . import conversations
-from .conversations import Message
+from .conversations import Message, add_system_message, to_messages
 from .delimited import Layout
 from .rows import DatasetSource, Row, is_blank, normalize_column_name
 from .tables import read_rows
@@ -58,8 +58,15 @@ _RATING_COLUMNS = {
 }
 _SCORE_COLUMNS = {"score", "relevance", "relevant", "is_relevant", "rel", "similarity"}
 _MIN_POSITIVE_SCORE = 0.5
-_RESPONSE_ROLES = ("completion", "chosen", "rejected")
-TableKind = Literal["generation", "classification", "preference", "feedback", "retrieval"]
+RESPONSE_ROLES = ("completion", "chosen", "rejected")
+FEEDBACK_COLUMNS = [
+    {"prompt", "completion", "rating"},
+    {"messages", "completion", "rating"},
+    {"messages", "rating"},
+    {"prompt", "chosen", "rejected"},
+    {"messages", "chosen", "rejected"},
+    {"chosen", "rejected"},
+]
 # Columns that belong to a conversation wherever a row has them.
 _EXTRAS = {
     "messages": ("system", "tools", "functions"),
@@ -70,7 +77,7 @@ _EXTRAS = {
 _EXPECTED = (
     "It needs `messages`; `instruction` and `output`; `prompt` and `completion`; a text and a `label`; `text`; "
     "`prompt`, `chosen` and `rejected`; or `query` and `document`. "
-    "Flags such as --text_column, --text_pair_column and --label_column can name other columns."
+    "Flags such as `text_column=`, `text_pair_column=` and `label_column=` can name other columns."
 )
 
 
@@ -124,7 +131,7 @@ class Table:
         ignored_column: str | None = None,
     ) -> None:
         if any(value is not None and value < 1 for value in (limit, options.header_row)):
-            raise ValueError("--header_row and the numbers of samples must be at least 1.")
+            raise ValueError("`header_row=` and the numbers of samples must be at least 1.")
         reject_password(dataset)
         self.options, self.dataset, self.split, self.limit, self.inputs_for = options, dataset, split, limit, inputs_for
         self.source = source = os.fspath(dataset) if isinstance(dataset, str | os.PathLike) else f"The {split} dataset"
@@ -151,14 +158,12 @@ class Table:
         logger.info(f"{source}: using {', '.join(using)}" + f"; not {', '.join(unused)}" * bool(unused))
 
     @property
-    def kind(self) -> TableKind:
-        kinds: dict[str, TableKind] = {
-            "label": "classification",
-            "chosen": "preference",
-            "rating": "feedback",
-            "query": "retrieval",
-        }
-        return next((kind for role, kind in kinds.items() if role in self.columns), "generation")
+    def roles(self) -> set[str]:
+        return self.columns.keys() - {"adapter"}
+
+    @property
+    def is_feedback(self) -> bool:
+        return self.roles in FEEDBACK_COLUMNS
 
     def __iter__(self) -> Iterator[Row]:
         for row in self._read_raw_rows() if self.limit is None else sample_rows(self._read_raw_rows(), self.limit):
@@ -167,8 +172,8 @@ class Table:
             except ValueError as error:
                 name = row.values.get(self.adapter_role.get("adapter", ""))
                 if not isinstance(name, str | int) or is_blank(name):
-                    raise ValueError(f"{row.where} {error}") from None
-                yield Row(row.where, {"adapter": str(name)}, error=f"{row.where} {error}")
+                    raise ValueError(f"{row.location} {error}") from None
+                yield Row(row.location, {"adapter": str(name)}, error=f"{row.location} {error}")
 
     def _read_raw_rows(self) -> Iterator[Row]:
         return read_rows(self.dataset, self.source, self.split, self.options.dataset_config, self.layout)
@@ -221,12 +226,10 @@ class Table:
             columns.setdefault("prompt", columns["instruction"])
         if "label" in columns and self._has_ratings and ("label" in self.named or "rating" not in columns):
             columns["rating"] = columns["label"]
-        tasks = [("prompt", "completion", "rating"), ("messages", "completion", "rating"), ("messages", "rating")]
-        tasks += [("prompt", "chosen", "rejected"), ("messages", "chosen", "rejected"), ("chosen", "rejected")]
-        tasks += [] if "label" in columns else [("query", "document", "negative"), ("query", "document")]
-        for roles in tasks:
-            if columns.keys() >= set(roles) >= self.named.keys() - {"label"}:
-                return {role: columns[role] for role in roles}
+        pairs = [] if "label" in columns else [{"query", "document", "negative"}, {"query", "document"}]
+        for roles in FEEDBACK_COLUMNS + pairs:
+            if columns.keys() >= roles >= self.named.keys() - {"label"}:
+                return {role: name for role, name in columns.items() if role in roles}
         return None
 
     def _find_text_columns(self, names: list[str]) -> list[str]:
@@ -243,8 +246,8 @@ class Table:
             return f"It has no column {missing[0]!r}."
         if self.inputs_for == "classification" or (self._find_column("label", names) and not self.inputs_for):
             return (
-                "It is not clear which of them the model should read. Name the text with --text_column, and any second "
-                "one with --text_pair_column. To ignore the label, pass --messages_column or --prompt_column."
+                "It is not clear which of them the model should read. Name the text with `text_column=`, and any second "
+                "one with `text_pair_column=`. To ignore the label, pass `messages_column=` or `prompt_column=`."
             )
         return _EXPECTED
 
@@ -265,22 +268,17 @@ class Table:
                 fields.pop("instruction"), context, values.get("history")
             )
         elif isinstance(fields.get("prompt"), list) or isinstance(fields.get("completion"), list):
-            prompt = fields.pop("prompt")
-            turns = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+            turns = to_messages(fields.pop("prompt"), "user")
             fields["messages"] = [turn | {"weight": 0} for turn in turns]  # only the completion is scored
         if "messages" not in fields:
             return fields
-        if (completion := fields.pop("completion", None)) is not None:
-            fields["messages"] += (
-                [{"role": "assistant", "content": completion}] if isinstance(completion, str) else completion
-            )
-        if not is_blank(values.get("system")) and fields["messages"][0]["role"] != "system":
-            fields["messages"].insert(0, {"role": "system", "content": str(values["system"])})
+        messages = fields["messages"] + to_messages(fields.pop("completion", []), "assistant")
+        fields["messages"] = add_system_message(messages, values.get("system"))
         return fields | {"tools": conversations.parse_tools(values.get("tools", values.get("functions")))}
 
     def _reject_bad_example(self, values: dict[str, Any]) -> None:
         """A flag that names the target's column says that the other columns are to be ignored."""
-        if self.kind == "retrieval":
+        if "query" in self.columns:
             for name in values.keys() & _SCORE_COLUMNS - set(self.columns.values()):
                 text = str(values[name]).strip().replace(",", ".")
                 is_low = re.fullmatch(r"-?\d*\.?\d+(e-?\d+)?", text) and float(text) < _MIN_POSITIVE_SCORE
@@ -296,7 +294,7 @@ class Table:
                 if _parse_rating(values[name]) is False:
                     raise ValueError(
                         f"has the {name} {values[name]!r:.40}, so it may be a bad example. To train on it as feedback, "
-                        f"pass --label_column {name}. To ignore it, pass --completion_column or --messages_column."
+                        f"pass `label_column='{name}'`. To ignore it, pass `completion_column=` or `messages_column=`."
                     )
 
     def _parse_value(self, role: str, name: str, value: object) -> Any:
@@ -310,7 +308,7 @@ class Table:
             return rating
         if is_blank(value) or value != value:  # NaN, as pandas writes a missing value
             raise ValueError(f"has no value for {name!r}.")
-        if role == "messages" or (role in ("prompt", *_RESPONSE_ROLES) and conversations.is_conversation(value)):
+        if role == "messages" or (role in ("prompt", *RESPONSE_ROLES) and conversations.is_conversation(value)):
             return conversations.parse_messages(value)
         if isinstance(value, list | dict | bytes):
             raise ValueError(f"has a {type(value).__name__} for {name!r}, where one plain value belongs.")
@@ -335,10 +333,10 @@ def _parse_rating(value: object) -> bool | None:
 def _split_responses(fields: dict[str, Any]) -> dict[str, Any]:
     """Give the row one `prompt` for all its responses, which do not repeat it."""
     if "messages" in fields:
-        has_response = not fields.keys().isdisjoint(_RESPONSE_ROLES)
+        has_response = not fields.keys().isdisjoint(RESPONSE_ROLES)
         fields["prompt" if has_response else "completion"] = fields.pop("messages")
     prompts = []
-    for role in [role for role in _RESPONSE_ROLES if role in fields]:
+    for role in [role for role in RESPONSE_ROLES if role in fields]:
         history = []
         if isinstance(fields[role], list):
             *history, response = fields[role]
@@ -357,7 +355,7 @@ def _join_prompt(prompt: str | list[Message] | None, history: list[Message], rol
         raise ValueError("has no value for 'prompt'.")
     if prompt is None or not history:
         return history or prompt or ""
-    turns = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+    turns = to_messages(prompt, "user")
     contents = [turn["content"].strip() for turn in history]
     if all(turn["content"].strip() in contents for turn in turns):
         return history

@@ -49,6 +49,18 @@ def parse_messages(value: object) -> list[Message]:
     ]
 
 
+def to_messages(value: str | list[Message], role: str) -> list[Message]:
+    return [{"role": role, "content": value}] if isinstance(value, str) else value
+
+
+def add_system_message(messages: list[Message], system: object) -> list[Message]:
+    return (
+        messages
+        if is_blank(system) or messages[0]["role"] == "system"
+        else [{"role": "system", "content": str(system)}, *messages]
+    )
+
+
 def build_alpaca_messages(instruction: str, context: object, history: object) -> list[Message]:
     """Up to the response."""
     pairs = [] if is_blank(history) else parse_json(history, "a history")

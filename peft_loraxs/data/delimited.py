@@ -42,7 +42,7 @@ def read_csv_rows(source: str, open_file: Callable[[], TextIO], layout: Layout) 
     except csv.Error as error:
         raise ValueError(
             f"{source} is not valid CSV: {error}. Look for a stray quotation mark. If its quotation marks are all "
-            "plain text, pass --quoting none."
+            "plain text, pass `quoting='none'`."
         ) from None
 
 
@@ -62,13 +62,15 @@ def _format_cell(cell: object) -> str:
 def _build_rows(rows: Iterator[tuple[str, list[str]]], advice: str, rejects_joins: bool) -> Iterator[Row]:
     _, header = next(rows, ("", []))
     is_one_column = _count_cells(header) == 1
-    for where, cells in rows:
+    for location, cells in rows:
         if any(map(str.strip, cells[len(header) :])):
-            raise ValueError(f"{where} has more cells than the header.{advice}")
+            raise ValueError(f"{location} has more cells than the header.{advice}")
         if rejects_joins and any("\t" in cell and "\n" in cell for cell in cells):
-            raise ValueError(f"{where} ends a quotation that spans rows. Pass --quoting none or --quoting standard.")
+            raise ValueError(
+                f"{location} ends a quotation that spans rows. Pass `quoting='none'` or `quoting='standard'`."
+            )
         if is_one_column or [cell.removeprefix("\ufeff") for cell in cells] != header:  # joined files repeat it
-            yield build_row(where, zip(header, (cell.replace("\r\n", "\n") for cell in cells), strict=False))
+            yield build_row(location, zip(header, (cell.replace("\r\n", "\n") for cell in cells), strict=False))
 
 
 def _count_cells(cells: Sequence[str]) -> int:
@@ -107,7 +109,7 @@ def _check_titles(source: str, top: list[list[str]], index: int, layout: Layout)
     if above and _count_cells(above) >= _count_cells(top[index]) and not above[0].startswith(("#", "sep=")):
         raise ValueError(
             f"{source} may have its header in row {index + 1}, {top[index]}, or that may be a row of data below "
-            f"{str(top[0])[:200]}. Pass --header_row, and name the columns with flags such as --text_column."
+            f"{str(top[0])[:200]}. Pass `header_row=`, and name the columns with flags such as `text_column=`."
         )
 
 
@@ -130,6 +132,6 @@ def _is_quoted(source: str, open_file: Callable[[], TextIO], dialect: dict[str, 
     if joined and is_tsv != (width > 1) and (is_tsv or width > 1):
         raise ValueError(
             f"{source}, line {joined}, ends a text of several lines, or else has a quotation mark that is plain text. "
-            "Pass --quoting standard or --quoting none."
+            "Pass `quoting='standard'` or `quoting='none'`."
         )
     return not (joined and is_tsv)

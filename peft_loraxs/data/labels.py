@@ -99,7 +99,7 @@ class Labels:
         """What the model takes as `labels`, or None for an unlabelled row. An unknown class is -1, if allowed."""
         if self.is_relevance:
             if (relevance := normalize_label(_get_single_label(row))) not in (0, 1):
-                raise ValueError(f"{row.where} has the label {relevance!r}, and a reranker takes 0 or 1.")
+                raise ValueError(f"{row.location} has the label {relevance!r}, and a reranker takes 0 or 1.")
             return [float(relevance)]
         if self.problem_type == MULTIPLE:
             chosen = {self._require_index(row, name, allow_unknown) for name in _get_label_list(row)}
@@ -111,12 +111,12 @@ class Labels:
         if self.classes is not None:
             return self._require_index(row, text, allow_unknown)
         if (number := _parse_number(row, text)) is None:
-            raise ValueError(f"{row.where} has the label {text!r}, which is not a number.")
+            raise ValueError(f"{row.location} has the label {text!r}, which is not a number.")
         return number
 
     def _require_index(self, row: Row, name: str, allow_unknown: bool) -> int:
         if (index := self.find_index(name)) is None and not allow_unknown:
-            raise ValueError(f"{row.where} has the label {name!r}, which is not among {str(self.classes)[:200]}.")
+            raise ValueError(f"{row.location} has the label {name!r}, which is not among {str(self.classes)[:200]}.")
         return -1 if index is None else index
 
 
@@ -177,14 +177,17 @@ class _LabelSummary:
     is_partial: bool = False  # the rows are one user's, and the dataset's list has every user's classes
 
     def add_row(self, row: Row, problem_type: str | None) -> None:
-        value, self.source, self.is_type_given = row.values["label"], row.where.rsplit(",", 2)[0], bool(problem_type)
+        value, self.source, self.is_type_given = row.values["label"], row.location.rsplit(",", 2)[0], bool(problem_type)
         is_list = problem_type == MULTIPLE or (problem_type is None and _parse_list(value) is not None)
         self.rows, self.has_lists = self.rows + 1, self.has_lists or _parse_list(value) is not None
         for text in _get_label_list(row) if is_list else [_get_single_label(row)]:
             if text in self.spellings or len(self.spellings) <= 10 * MAX_CLASSES or text == "-1":
                 self.spellings[text] += 1
             if (number := None if problem_type in (SINGLE, MULTIPLE) else _parse_number(row, text)) is None:
-                self.words, self.first_word = self.words + 1, self.first_word or f"{row.where} has the label {text!r}"
+                self.words, self.first_word = (
+                    self.words + 1,
+                    self.first_word or f"{row.location} has the label {text!r}",
+                )
             else:
                 self.fractions |= not number.is_integer()
                 self.other_negatives |= number < 0 and number != -1
@@ -208,8 +211,8 @@ class _LabelSummary:
             return "label"
         if not self.listed and (problem_type == SCORES or keys == {-1, 0, 1}):
             raise ValueError(
-                f"{self.source} has the label -1, which may be a value or may mark unlabelled rows. Pass --minus_one "
-                "label or --minus_one unlabelled."
+                f"{self.source} has the label -1, which may be a value or may mark unlabelled rows. Pass `minus_one=` "
+                "label or `minus_one='unlabelled'`."
             )
         return "unlabelled"
 
@@ -231,7 +234,7 @@ class _LabelSummary:
 
     def _check_plausible(self) -> None:
         if 0 < self.words < (self.rows - self.spellings["-1"]) / 2:
-            raise ValueError(f"{self.first_word} among numbers. Correct it, or pass --problem_type {SINGLE}.")
+            raise ValueError(f"{self.first_word} among numbers. Correct it, or pass `problem_type='{SINGLE}'`.")
 
 
 def _reject_joined_classes(source: str, names: Sequence[str], known_classes: Sequence[str]) -> None:
@@ -246,8 +249,8 @@ def _reject_joined_classes(source: str, names: Sequence[str], known_classes: Seq
         if (is_joined or _COLLECTION.fullmatch(name)) and normalize_label(name) not in known:
             raise ValueError(
                 f"{source} has the label {name!r:.200}, which may be one class or several. For one, pass "
-                f'--problem_type {SINGLE}. For several, write a JSON list such as ["a", "b"], or separate them with '
-                f"commas and pass --problem_type {MULTIPLE}."
+                f'`problem_type=\'{SINGLE}\'`. For several, write a JSON list such as ["a", "b"], or separate them with '
+                f"commas and pass `problem_type='{MULTIPLE}'`."
             )
 
 
@@ -265,9 +268,9 @@ def _normalize_spelling(value: object) -> str:
 def _get_single_label(row: Row) -> str:
     value = row.values["label"]
     if is_blank(value):
-        raise ValueError(f"{row.where} has no value for 'label'.")
+        raise ValueError(f"{row.location} has no value for 'label'.")
     if isinstance(value, list | dict | bytes):
-        raise ValueError(f"{row.where} has a {type(value).__name__} as its label, where one plain value belongs.")
+        raise ValueError(f"{row.location} has a {type(value).__name__} as its label, where one plain value belongs.")
     return _normalize_spelling(value)
 
 
@@ -286,27 +289,33 @@ def _get_label_list(row: Row) -> Sequence[str]:
     value = row.values["label"]
     if (items := _parse_list(value)) is None:
         if _COLLECTION.fullmatch(_normalize_spelling(value)):
-            raise ValueError(f'{row.where} has the label {value!r:.200}. Write it as a JSON list, such as ["a", "b"].')
+            raise ValueError(
+                f'{row.location} has the label {value!r:.200}. Write it as a JSON list, such as ["a", "b"].'
+            )
         items = [] if is_blank(value) else _SEPARATORS.split(str(value))
     if len(items) > 1 and all(isinstance(item, int | float) and item in (0, 1) for item in items):
         if len(items) == 2 and items[0] != items[1]:
-            raise ValueError(f"{row.where} has the labels {items}, which may be class ids or flags. Use class names.")
+            raise ValueError(
+                f"{row.location} has the labels {items}, which may be class ids or flags. Use class names."
+            )
         return [str(index) for index, is_set in enumerate(items) if is_set]  # a flag for each class
     if any(re.fullmatch(r"-?0?\.\d*[1-9]\d*", str(x).strip()) or (isinstance(x, float) and x % 1) for x in items):
         raise ValueError(
-            f"{row.where} has the labels {items!s:.200}, which look like probabilities or scores. A list must hold "
+            f"{row.location} has the labels {items!s:.200}, which look like probabilities or scores. A list must hold "
             "class names, or a 0 or a 1 for each class."
         )
     if any(isinstance(item, list | dict) for item in items):
-        raise ValueError(f"{row.where} has a list of labels that are not plain values.")
+        raise ValueError(f"{row.location} has a list of labels that are not plain values.")
     return [_normalize_spelling(item) for item in items if not is_blank(item)]
 
 
 def _parse_number(row: Row, text: str) -> float | None:
     text = text.lower().replace("\N{MINUS SIGN}", "-")
     if _THOUSANDS_OR_DECIMAL.fullmatch(text):
-        raise ValueError(f"{row.where} has the label {text}, whose comma is ambiguous. Write it with a decimal point.")
+        raise ValueError(
+            f"{row.location} has the label {text}, whose comma is ambiguous. Write it with a decimal point."
+        )
     number = float(text.replace(",", ".")) if _NUMBER.fullmatch(text) else None
     if text == "nan" or (number is not None and not math.isfinite(number)):
-        raise ValueError(f"{row.where} has the label {text}, which is not a finite number.")
+        raise ValueError(f"{row.location} has the label {text}, which is not a finite number.")
     return number

@@ -1,10 +1,12 @@
-"""Rows from a file or from the Hub, one at a time, so that no file is ever held in memory."""
+"""Rows from a file or the Hub, and to a file, one at a time, so that no file is ever held in memory."""
 
 import codecs
+import csv
 import gzip
 import io
 import json
 import os
+import re
 import zipfile
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -12,11 +14,15 @@ from contextlib import closing
 from pathlib import Path
 from typing import Any, TextIO
 
+from ..files import stage_files
 from .delimited import Layout, read_csv_rows, read_sheet_rows
 from .rows import MAX_ROW_CHARACTERS, DatasetSource, NamedClass, Row, build_row, is_blank
 
 _JSON = (".jsonl", ".ndjson", ".json")
 _SUFFIXES = (".csv", ".tsv", *_JSON, ".txt", ".xlsx", ".parquet")
+_DELIMITERS = {".csv": ",", ".tsv": "\t"}
+_FORMULA = re.compile(r"[\t\r]|\s*[=+\-@＝＋－＠]")
+_NUMBER = re.compile(r"[+-]?\d+([.,]\d+)?([eE][+-]?\d+)?")
 
 
 def read_rows(dataset: DatasetSource, source: str, split: str, subset: str | None, layout: Layout) -> Iterator[Row]:
@@ -108,24 +114,24 @@ def _read_lines(source: str, path: Path) -> Iterator[tuple[str, str]]:
 
 
 def _read_text_rows(source: str, path: Path) -> Iterator[Row]:
-    return (build_row(where, [("text", line)]) for where, line in _read_lines(source, path))
+    return (build_row(location, [("text", line)]) for location, line in _read_lines(source, path))
 
 
 def _build_json_rows(items: Iterable[tuple[str, Any]]) -> Iterator[Row]:
-    for where, item in items:
+    for location, item in items:
         if not isinstance(item, dict):
-            raise ValueError(f"{where} is not a JSON object.")
-        yield build_row(where, item.items())
+            raise ValueError(f"{location} is not a JSON object.")
+        yield build_row(location, item.items())
 
 
 def _read_json_lines(source: str, path: Path) -> Iterator[tuple[str, Any]]:
-    for where, line in _read_lines(source, path):
+    for location, line in _read_lines(source, path):
         try:
-            yield where, json.loads(line)
+            yield location, json.loads(line)
         except json.JSONDecodeError as error:
-            raise ValueError(f"{where} is not valid JSON: {error.msg} at character {error.pos + 1}.") from None
+            raise ValueError(f"{location} is not valid JSON: {error.msg} at character {error.pos + 1}.") from None
         except RecursionError:
-            raise ValueError(f"{where} is nested too deeply.") from None
+            raise ValueError(f"{location} is nested too deeply.") from None
 
 
 def _read_json_array(source: str, path: Path) -> Iterator[tuple[str, Any]]:
@@ -150,7 +156,7 @@ def _read_workbook_rows(source: str, path: Path, sheet_name: str | None, layout:
         filled = {sheet.title: sheet for sheet in workbook.worksheets if any(map(any, sheet.values))}
         chosen = [sheet for name, sheet in filled.items() if sheet_name in (None, name)]
         if filled and len(chosen) != 1:
-            raise ValueError(f"{source} has the sheets {list(filled)}. Name one with --dataset_config.")
+            raise ValueError(f"{source} has the sheets {list(filled)}. Name one with `dataset_config=`.")
         for sheet in chosen:
             yield from read_sheet_rows(source, sheet.values, layout)
 
@@ -208,3 +214,37 @@ def _remove_nulls(value: object) -> Any:
     if isinstance(value, dict):
         return {key: _remove_nulls(item) for key, item in value.items() if item is not None}
     return [_remove_nulls(item) for item in value] if isinstance(value, list) else value
+
+
+def check_output_file(path: Path) -> None:
+    if path.suffix.lower() not in (*_DELIMITERS, ".jsonl", ".json"):
+        raise ValueError(f"{path} must end in .csv, .tsv, .jsonl or .json.")
+    if path.exists():
+        raise FileExistsError(f"{path} exists. Choose another `output_file=`.")
+
+
+def write_rows(path: Path, columns: Sequence[str], rows: Iterable[dict[str, Any]]) -> None:
+    """The file is written atomically."""
+    with stage_files(path.parent) as staging, (staging / path.name).open("w", encoding="utf-8", newline="") as file:
+        if delimiter := _DELIMITERS.get(path.suffix.lower()):
+            writer = csv.writer(file, delimiter=delimiter)
+            writer.writerow(map(_escape_cell, columns))
+            writer.writerows([_escape_cell(row.get(column)) for column in columns] for row in rows)
+        elif path.suffix.lower() == ".jsonl":
+            file.writelines(_format_json(row) + "\n" for row in rows)
+        else:
+            file.write("[")
+            file.writelines(("\n" if index == 0 else ",\n") + _format_json(row) for index, row in enumerate(rows))
+            file.write("\n]\n")
+
+
+def _format_json(value: object) -> str:
+    return json.dumps(value, ensure_ascii=False, default=str)
+
+
+def _escape_cell(value: object) -> object:
+    """A spreadsheet would run text that starts like a formula. After an apostrophe it stays text."""
+    if isinstance(value, list | dict):
+        return _format_json(value)
+    is_formula = isinstance(value, str) and _FORMULA.match(value) and not _NUMBER.fullmatch(value)
+    return f"'{value}" if is_formula else value

@@ -1,7 +1,6 @@
 """Adapter files and directories, without a model. docs/format.md specifies them."""
 
-from .atomic import stage_files
-from .directories import ADAPTER_FILES, read_adapter_files, read_loraxs_adapter, write_adapter_files
+from .directories import ADAPTER_FILES, read_adapter_files, read_loraxs_adapter, stage_files, write_adapter_files
 from .saved import MATRIX_KEY, PEFT_PREFIX, SavedAdapter, check_finite
 
 __all__ = [

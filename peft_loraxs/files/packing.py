@@ -1,6 +1,7 @@
 """Metadata as a file holds it: one compressed tensor for all layers. In a compact file it holds R too."""
 
 import json
+import struct
 import zlib
 from collections.abc import Mapping, Sequence
 
@@ -9,10 +10,11 @@ import torch
 from torch import Tensor
 
 from ..basis import Record, Triplets
-from ..basis.anchor import PROBES, Anchor
-from ..basis.base_fingerprint import VALUES, SavedFingerprint
-from ..basis.tensor_bytes import from_bytes, to_bytes
+from ..basis.anchor import PROBES, VALUES, Anchor, SavedFingerprint
+from ..basis.arithmetic import from_bytes, to_bytes
+from ..compat.weights import to_full_tensor
 from . import rounding
+from .rounding import remove_adapter_infix
 from .state_dicts import Cursor, deserialize_fingerprint, get_header, serialize_fingerprint
 
 _MAX_EXPANSION = 1000  # real metadata is mostly noise, which does not compress
@@ -24,6 +26,7 @@ _TRANSPOSED_FIELDS = {
     "base_keys": torch.uint8,
     "base_values": torch.float16,
 }
+_ROW = struct.Struct("<II")
 
 
 def pack_metadata(
@@ -118,3 +121,25 @@ def _read_fields(
         vector = Cursor(rounding.unpack_vector(to_bytes(fields["matrices"]), sizes, bits), "R")
         matrices = {name: vector.read_values(count, rank, rank).squeeze(0) for name, count, rank in index["layers"]}
     return records, base, matrices
+
+
+def compute_checksums(matrices: Mapping[str, Tensor], modules: Mapping[str, Tensor]) -> bytes:
+    """Return rows of (CRC-32 of a name, CRC-32 of its bytes). The first row, with name 0, is the sum over R."""
+    rows = [(0, sum(map(_hash_tensor, matrices.values())) % 2**32)]
+    rows += [(zlib.crc32(remove_adapter_infix(key).encode()), _hash_tensor(modules[key])) for key in sorted(modules)]
+    return b"".join(_ROW.pack(*row) for row in rows)
+
+
+def find_damaged_tensor(checksums: bytes, matrices: Mapping[str, Tensor], modules: Mapping[str, Tensor]) -> str | None:
+    """Return the name of a tensor whose checksum differs. Embeddings, which PEFT adds to a file last, have none."""
+    if len(checksums) % _ROW.size:
+        raise ValueError("The adapter's metadata is damaged: its checksums are truncated.")
+    expected, rows = dict(_ROW.iter_unpack(checksums)), list(_ROW.iter_unpack(compute_checksums(matrices, modules)))
+    if expected.get(0) != rows[0][1]:
+        return "R"
+    pairs = zip(sorted(modules), rows[1:], strict=True)
+    return next((remove_adapter_infix(key) for key, (name, value) in pairs if expected.get(name, value) != value), None)
+
+
+def _hash_tensor(tensor: Tensor) -> int:
+    return zlib.crc32(to_bytes(to_full_tensor(tensor)))

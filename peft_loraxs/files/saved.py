@@ -7,11 +7,11 @@ import torch
 from torch import Tensor
 
 from ..basis import Record
-from ..basis.base_fingerprint import SavedFingerprint
-from ..basis.tensor_bytes import from_bytes
+from ..basis.anchor import SavedFingerprint
+from ..basis.arithmetic import from_bytes
 from ..compat.torch_internals import EXTRA_STATE_KEY
 from ..compat.weights import to_full_tensor
-from . import checksums, format1, full_modules, packing, state_dicts
+from . import packing, rounding, state_dicts
 
 PEFT_PREFIX = "base_model.model."
 MATRIX_KEY = ".loraxs_R.weight"
@@ -44,14 +44,14 @@ class SavedAdapter:
         if metadata is not None and packing.is_packed(metadata):
             saved.records, saved.base, compact, expected = packing.unpack_metadata(metadata)
             if expected and not metadata.is_floating_point():  # as it is once the caller has averaged two files
-                saved.damaged_tensor = checksums.find_damaged_tensor(expected, saved.matrices, rest)
+                saved.damaged_tensor = packing.find_damaged_tensor(expected, saved.matrices, rest)
             saved.matrices |= compact
         elif metadata is not None:
             saved.records, saved.base = state_dicts.from_floats(metadata, saved.matrices)
         ranks = {name: matrix.shape[-1] for name, matrix in saved.matrices.items() if matrix.ndim} | dict(ranks or {})
         for name, metadata in _pop_by_suffix(rest, _LAYER_METADATA_KEY).items():
             saved.records[name] = read_records(metadata, ranks[name], name) if name in ranks else []
-        saved.others = full_modules.decompress_tensors(rest)
+        saved.others = rounding.decompress_tensors(rest)
         return saved
 
     def check_complete(self) -> None:
@@ -81,15 +81,15 @@ class SavedAdapter:
     ) -> dict[str, Tensor]:
         """With `bits`, a compact file: R is rounded, and so are the full modules."""
         matrices = {} if bits else self.matrices
-        modules = full_modules.compress_tensors(self.others, classifier_keys) if bits else self.others
+        modules = rounding.compress_tensors(self.others, classifier_keys) if bits else self.others
         tensors = {name + MATRIX_KEY: matrix for name, matrix in matrices.items()} | modules
         stream = packing.pack_metadata(self.records, self.base, self.matrices, bits)
-        tensors[METADATA_KEY] = from_bytes(stream + checksums.compute_checksums(matrices, modules), torch.uint8)
+        tensors[METADATA_KEY] = from_bytes(stream + packing.compute_checksums(matrices, modules), torch.uint8)
         return {prefix + key: tensor for key, tensor in tensors.items()}
 
 
 def read_records(metadata: Tensor, rank: int, name: str) -> list[Record]:
-    reader = state_dicts.deserialize_records if metadata.is_floating_point() else format1.parse_records
+    reader = state_dicts.deserialize_records if metadata.is_floating_point() else state_dicts.parse_records
     return reader(metadata, rank, name)
 
 

@@ -1,4 +1,4 @@
-"""Metadata as a state dict holds it: plain floats, so that averaging state dicts of one basis preserves it."""
+"""Metadata with one tensor for each layer: plain floats in a state dict, so that it can be averaged; bytes in format 1."""
 
 from collections.abc import Mapping, Sequence
 
@@ -6,10 +6,11 @@ import torch
 from torch import Tensor
 
 from ..basis import Record, Triplets
-from ..basis.anchor import PROBES, Anchor
-from ..basis.base_fingerprint import VALUES, SavedFingerprint, TensorSketch
+from ..basis.anchor import PROBES, VALUES, Anchor, SavedFingerprint, TensorSketch
 
 _HEADER = 3  # the anchor's coarseness, then the (out, in) of a stored basis or zeros
+_ANCHORED = 1
+_STORED_DTYPES = {2: torch.float32, 3: torch.float64}
 
 
 class Cursor:
@@ -107,3 +108,27 @@ def deserialize_fingerprint(rows: Tensor) -> SavedFingerprint:
         int.from_bytes(bytes(label[:4]), "little"): TensorSketch(values, label[4] if label[4] in (0, 8) else 4)
         for label, values in zip(labels, rows[:, 5:].tolist(), strict=True)
     }
+
+
+def parse_records(data: Tensor, rank: int, name: str) -> list[Record]:
+    cursor, records = Cursor(data, name), []
+
+    def read_field(dtype: torch.dtype, *shape: int) -> Tensor:
+        values = cursor.read_values(torch.Size(shape).numel() * dtype.itemsize).view(dtype).view(shape)
+        if not values.isfinite().all():
+            raise cursor.build_error("it holds NaN or infinite values")
+        return values
+
+    while len(cursor.rest):
+        kind, fingerprint = int(read_field(torch.uint8, 1)), read_field(torch.bfloat16, PROBES)
+        if kind == _ANCHORED:
+            records.append(
+                Record(fingerprint, Anchor(read_field(torch.float32, rank), read_field(torch.int8, rank, PROBES)), None)
+            )
+        elif dtype := _STORED_DTYPES.get(kind):
+            rows, columns = read_field(torch.int32, 2).clamp_min(1).tolist()
+            stored = Triplets(read_field(dtype, rank, columns), read_field(dtype, rank, rows))
+            records.append(Record(fingerprint, Anchor.from_triplets(stored), stored))
+        else:
+            raise cursor.build_error(f"its kind, {kind}, is unknown")
+    return records

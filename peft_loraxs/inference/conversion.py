@@ -8,6 +8,7 @@ from typing import Literal
 from peft import set_peft_model_state_dict
 from peft.utils import SAFETENSORS_WEIGHTS_NAME
 
+from ..data.chat import PLAIN_TEMPLATE
 from ..data.rows import DatasetSource
 from ..files import read_adapter_files, stage_files
 from ..interop import export_compact, export_gguf, export_lora, export_merged, import_checkpoint
@@ -15,9 +16,9 @@ from ..interop.authors import check_checkpoint_layout
 from ..interop.hub import TOKENIZER_FILES, copy_files, resolve_adapter_directory
 from ..interop.merged import save_generation_config
 from ..interop.sentence_encoders import ENCODER_FILES
+from ..tasks.base import Metrics
 from .evaluation import EvaluationOptions
 from .loading import AdapterSource, LoadedAdapter, ModelOptions
-from .tasks import CausalTask, Metrics, create_task
 
 
 def convert_adapter(
@@ -41,15 +42,15 @@ def convert_adapter(
         dataset: For compact: report the loss on this data before and after rounding.
     """
     if format != "compact" and (bits or dataset is not None):
-        raise ValueError("--bits and --dataset have no effect without --format compact. Leave them out.")
+        raise ValueError("`bits=` and `dataset=` have no effect without `format='compact'`. Leave them out.")
     settings = EvaluationOptions(**options)  # type: ignore[arg-type]
     if format == "merged" and (settings.load_in_4bit or settings.load_in_8bit):
         raise ValueError(
-            "A merge into quantized weights loses most of the update. Leave out --load_in_4bit and --load_in_8bit."
+            "A merge into quantized weights loses most of the update. Leave out `load_in_4bit=True` and `load_in_8bit=True`."
         )
     settings.dtype = settings.dtype or ("auto" if format == "merged" else None)
     with _stage_new_directory(output_dir) as staging:
-        loaded = settings.load_adapter(adapter, name, is_name_required=True)
+        loaded = settings.load_adapter(adapter, name)
         if format == "compact":
             return _write_compact(loaded, staging, bits or 4, dataset, settings)
         copy_files(loaded.directory, staging, ENCODER_FILES if format == "lora" else ())
@@ -60,7 +61,7 @@ def convert_adapter(
         if model.main_input_name == "input_ids":
             tokenizer = settings.load_tokenizer(model, loaded.directory)
             if getattr(model.active_peft_config, "stop_token_ids", None):
-                tokenizer = CausalTask(model, tokenizer, settings).chat.tokenizer  # with a template, if it had none
+                tokenizer.chat_template = tokenizer.chat_template or PLAIN_TEMPLATE
         if format == "merged":
             export_merged(model, staging, tokenizer, in_place=True)
             return {}
@@ -94,7 +95,7 @@ def _write_compact(
     copy_files(loaded.directory, directory, (*TOKENIZER_FILES, *ENCODER_FILES))
     if dataset is None:
         return {}
-    task = create_task(model, options.load_tokenizer(model, loaded.directory), options)
+    task = options.load_task(loaded, options)
     examples = options.build_examples(task, dataset)
     metrics = options.compute_metrics(task, examples, "exact")
     set_peft_model_state_dict(model, read_adapter_files(directory)[1])
@@ -106,6 +107,6 @@ def _write_compact(
 def _stage_new_directory(output_dir: str) -> Iterator[Path]:
     directory = Path(output_dir).expanduser()
     if directory.exists() and (not directory.is_dir() or any(directory.iterdir())):
-        raise FileExistsError(f"{output_dir} is not empty. Choose another --output_dir.")
+        raise FileExistsError(f"{output_dir} is not empty. Choose another `output_dir=`.")
     with stage_files(directory) as staging:
         yield staging

@@ -1,16 +1,13 @@
 """An adapter's loss and metrics on a dataset."""
 
-import logging
 from dataclasses import dataclass
 
-from ..data.columns import DataOptions, Table
-from ..data.labels import SCORES, Labels
-from ..data.rows import DatasetSource
-from ..data.store import ExampleStore
-from .loading import AdapterSource, ModelOptions, move_to_device
-from .tasks import ClassificationTask, EncodingOptions, Metrics, Task, create_task
+from accelerate import PartialState
 
-logger = logging.getLogger(__name__)
+from ..data.columns import DataOptions, Table
+from ..data.rows import DatasetSource, ExampleStore
+from ..tasks.base import EncodingOptions, Metrics, Task
+from .loading import AdapterSource, ModelOptions
 
 
 @dataclass(kw_only=True)
@@ -29,13 +26,13 @@ class EvaluationOptions(ModelOptions, DataOptions, EncodingOptions):
 
     def build_examples(self, task: Task, dataset: DatasetSource) -> ExampleStore:
         table = Table(self, dataset, self.dataset_test_split, self.max_eval_samples)
-        check_table_kind(table, task)
-        if isinstance(task, ClassificationTask) and task.labels.classes is None and self.minus_one is None:
-            task.minus_one = Labels.from_rows(table, SCORES).minus_one
-        return task.build_examples(table, table.source)
+        if table.is_feedback:
+            raise ValueError(f"{table.source} holds feedback, which only training can evaluate, as `eval_dataset=`.")
+        task.check_table(table)
+        return task.adapt_to_held_out_rows(table).build_examples(table, table.source)
 
     def compute_metrics(self, task: Task, examples: ExampleStore, prefix: str) -> Metrics:
-        metrics = task.compute_metrics(task.score_examples(examples, self.per_device_eval_batch_size))
+        metrics = task.evaluate_examples(examples, self.per_device_eval_batch_size)
         return {f"{prefix}_{name}": value for name, value in metrics.items()}
 
 
@@ -55,30 +52,9 @@ def evaluate_adapter(
         compare_with_base: Also give the base model's results.
     """
     settings = EvaluationOptions(**options)  # type: ignore[arg-type]
-    model, directory, _ = settings.load_adapter(adapter, name, is_name_required=True)
-    task = create_task(move_to_device(model), settings.load_tokenizer(model, directory), settings)
+    task = settings.load_task(settings.load_adapter(adapter, name, PartialState().device), settings)
     examples, metrics = settings.build_examples(task, dataset), {}
-    if compare_with_base and has_comparable_base(task):
-        with model.disable_adapter():
+    if compare_with_base and task.has_comparable_base():
+        with task.model.disable_adapter():
             metrics = settings.compute_metrics(task, examples, "base")
     return metrics | settings.compute_metrics(task, examples, "eval")
-
-
-def check_table_kind(table: Table, task: Task) -> None:
-    if table.kind != task.table_kind:
-        raise ValueError(
-            f"{table.source} has {' and '.join(table.columns)}, which does not suit a {task.peft_task_type} adapter."
-        )
-
-
-def has_comparable_base(task: Task) -> bool:
-    """A head that the base model lacks is random, and its results would mean nothing."""
-    if not isinstance(task, ClassificationTask):
-        return True
-    base, labels = task.get_base_labels(), task.labels
-    if base is not None and len(base.names) == len(labels.names):
-        indices = list(map(base.find_index, labels.names))
-        if len(indices) == 1 or indices == list(range(len(indices))):
-            return True
-    logger.warning("The base model has no head for these classes, so there is nothing to compare with.")
-    return False

@@ -6,13 +6,12 @@ import os
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal, NamedTuple, TypeAlias
+from typing import Any, Literal, NamedTuple, TypeAlias
 
 import torch
 import transformers
 from accelerate import PartialState
 from peft import PeftConfig, PeftModel
-from torch import Tensor
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from ..bank import AdapterBank, is_bank_location
@@ -21,19 +20,17 @@ from ..checkpoint.vectors import set_adapter_vector
 from ..config import LoraXSConfig
 from ..data.labels import SCORES, Labels
 from ..files import read_adapter_files
+from ..files.directories import reject_password
+from ..files.saved import PEFT_PREFIX
 from ..interop.hub import LABELS_FILE, resolve_adapter_directory
 from ..interop.sentence_encoders import EncoderSettings
-from ..passwords import reject_password
+from ..layers.heads import get_class_count, get_class_layer_name, resize_classes
+from ..tasks import TASKS, create_task
+from ..tasks.base import EncodingOptions, Task
 
 ModelSource: TypeAlias = str | os.PathLike[str] | PreTrainedModel  # noqa: UP040 (the command line reads its members)
 AdapterSource = str | os.PathLike[str] | AdapterBank
-_AUTO_CLASSES = {
-    "CAUSAL_LM": "AutoModelForCausalLM",
-    "SEQ_2_SEQ_LM": "AutoModelForSeq2SeqLM",
-    "SEQ_CLS": "AutoModelForSequenceClassification",
-    "TOKEN_CLS": "AutoModelForTokenClassification",
-    "QUESTION_ANS": "AutoModelForQuestionAnswering",
-}
+_OTHER_AUTO_CLASSES = {"TOKEN_CLS": "AutoModelForTokenClassification", "QUESTION_ANS": "AutoModelForQuestionAnswering"}
 
 
 class LoadedAdapter(NamedTuple):
@@ -71,23 +68,30 @@ class ModelOptions:
     def apply_base_policy(self) -> AbstractContextManager[None]:
         return allow_other_base() if self.allow_other_base else nullcontext()
 
-    def load_base_model(self, config: PeftConfig, **arguments: object) -> PreTrainedModel:
-        if isinstance(source := self.model_name_or_path or config.base_model_name_or_path, torch.nn.Module):
-            return copy_modules(source)
+    def load_base_model(self, config: PeftConfig, device: torch.device | None = None) -> PreTrainedModel:
+        """The model goes to `device` before it gets an adapter, so that the SVD runs there."""
+        source = self.model_name_or_path or config.base_model_name_or_path
         if not source:
-            raise ValueError("The adapter does not name its base model. Pass --model_name_or_path.")
-        name, dtype = os.fspath(source), self.dtype or ("auto" if torch.cuda.is_available() else "float32")
-        arguments["trust_remote_code"] = self.trust_remote_code
+            raise ValueError("The adapter does not name its base model. Pass `model_name_or_path=`.")
+        base = (
+            copy_modules(source)
+            if isinstance(source, torch.nn.Module)
+            else self._load_checkpoint(os.fspath(source), config)
+        )
+        return base if device is None or is_placed(base) else base.to(device)
+
+    def _load_checkpoint(self, name: str, config: PeftConfig) -> PreTrainedModel:
+        dtype = self.dtype or ("auto" if torch.cuda.is_available() else "float32")
+        arguments: dict[str, Any] = {"trust_remote_code": self.trust_remote_code}
         if config.revision and name == config.base_model_name_or_path:
             arguments["revision"] = config.revision
-        class_name = _AUTO_CLASSES.get(config.task_type or "") or (config.auto_mapping or {}).get(
+        class_name = _OTHER_AUTO_CLASSES.get(config.task_type or "") or (config.auto_mapping or {}).get(
             "base_model_class", ""
         )
-        if config.task_type == "CAUSAL_LM":
-            config_class = type(transformers.AutoConfig.from_pretrained(name, **arguments))
-            is_multimodal = config_class in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
-            if is_multimodal and config_class not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING:
-                class_name = "AutoModelForImageTextToText"
+        model_class: Any = getattr(transformers, class_name, transformers.AutoModel)
+        for task_class in TASKS:
+            if task_class.peft_task_type == config.task_type:
+                model_class = task_class.get_model_class(transformers.AutoConfig.from_pretrained(name, **arguments))
         if self.load_in_4bit or self.load_in_8bit:
             arguments["device_map"] = {"": PartialState().device}
             arguments["quantization_config"] = transformers.BitsAndBytesConfig(
@@ -98,7 +102,6 @@ class ModelOptions:
             )
         if not self.trust_remote_code:  # on a GPU, transformers would download kernels from the Hub and run them
             arguments["use_kernels"] = False
-        model_class: type[PreTrainedModel] = getattr(transformers, class_name, transformers.AutoModel)
         return model_class.from_pretrained(name, dtype=dtype, **arguments)
 
     def load_tokenizer(self, model: PeftModel, directory: Path | None = None) -> PreTrainedTokenizerBase:
@@ -112,32 +115,37 @@ class ModelOptions:
         model.config.get_text_config().pad_token_id = tokenizer.pad_token_id
         return tokenizer
 
-    def load_base_for_directory(self, directory: Path) -> tuple[PreTrainedModel, PeftConfig]:
-        """Return the base model and the adapter's config. Only a LoRA-XS adapter brings its own number of classes."""
-        (config, tensors), arguments = read_adapter_files(directory), {}
-        if not getattr(config, "labels", None) and (labels := _read_labels(directory, tensors)):
-            if isinstance(config, LoraXSConfig):  # of format 1
-                config.labels, config.problem_type = labels.names, labels.problem_type
-            else:
-                arguments = {"id2label": dict(enumerate(labels.names)), "ignore_mismatched_sizes": True}
-        return self.load_base_model(config, **arguments), config
+    def load_task(self, loaded: LoadedAdapter, options: EncodingOptions) -> Task:
+        return create_task(loaded.model, self.load_tokenizer(loaded.model, loaded.directory), options)
+
+    def load_base_for_directory(
+        self, directory: Path, device: torch.device | None = None
+    ) -> tuple[PreTrainedModel, PeftConfig]:
+        """Return the base model and the adapter's config."""
+        config, tensors = read_adapter_files(directory)
+        base = self.load_base_model(config, device)
+        class_count = get_class_count(base, {key.removeprefix(PEFT_PREFIX): x for key, x in tensors.items()})
+        if class_count and not getattr(config, "labels", None):
+            _restore_classes(base, config, directory, class_count)
+        return base, config
 
     def load_adapter(
         self,
         adapter: AdapterSource,
         name: str | None = None,
+        device: torch.device | None = None,
         is_trainable: bool = False,
-        is_name_required: bool = False,
+        is_name_required: bool = True,
     ) -> LoadedAdapter:
         """From a directory, a Hub id or a bank. With a bank, the entry `name` becomes the active adapter."""
         if (bank := open_bank(adapter, name, is_name_required)) is not None:
             with self.apply_base_policy():
-                model = bank.attach(self.load_base_model(bank.config))
+                model = bank.attach(self.load_base_model(bank.config, device))
             if name is not None:
                 set_adapter_vector(model, bank[name])
             return LoadedAdapter(model, None, bank)
         directory = resolve_adapter_directory(str(adapter))
-        base, config = self.load_base_for_directory(directory)
+        base, config = self.load_base_for_directory(directory, device)
         config.base_model_name_or_path = base.name_or_path
         if isinstance(config, LoraXSConfig) and not config.encoder_settings and (directory / "modules.json").exists():
             settings = EncoderSettings.from_pretrained(str(directory))  # saved by sentence-transformers
@@ -151,7 +159,7 @@ def open_bank(adapter: AdapterSource, name: str | None, is_name_required: bool =
     """Return None if `adapter` is not a bank."""
     is_bank = isinstance(adapter, AdapterBank) or is_bank_location(adapter)
     if is_bank != (name is not None) and (is_name_required or not is_bank):
-        raise ValueError("--name goes with a bank: pass both the bank as --adapter and the entry as --name.")
+        raise ValueError("`name=` goes with a bank: pass both the bank as `adapter=` and the entry as `name=`.")
     bank = (
         adapter if isinstance(adapter, AdapterBank) else AdapterBank.open(adapter, read_only=True) if is_bank else None
     )
@@ -174,19 +182,21 @@ def copy_modules[Model: torch.nn.Module](model: Model) -> Model:
     return copy.deepcopy(model, memo)
 
 
-def move_to_device(model: PeftModel, device: torch.device | None = None) -> PeftModel:
-    """A quantized or dispatched model stays where it is."""
-    is_placed = getattr(model, "is_quantized", False) or getattr(model, "hf_device_map", None)
-    return model if is_placed else model.to(device or PartialState().device)
+def is_placed(model: PreTrainedModel) -> bool:
+    """A quantized or dispatched model must stay where it is."""
+    return bool(getattr(model, "is_quantized", False) or getattr(model, "hf_device_map", None))
 
 
-def _read_labels(directory: Path, tensors: dict[str, Tensor]) -> Labels | None:
-    """A classifier without a file of labels has numbers for names, as many as its head has rows."""
+def _restore_classes(base: PreTrainedModel, config: PeftConfig, directory: Path, class_count: int) -> None:
+    """For format 1 and for other PEFT methods, whose configs have no classes. Without a file, they are numbers."""
+    classes = [str(index) for index in range(class_count)] if class_count > 1 else None
     if (directory / LABELS_FILE).exists():
         classes = json.loads((directory / LABELS_FILE).read_text(encoding="utf-8")).get("classes")
+    labels = Labels(classes) if classes else Labels(None, SCORES)
+    if isinstance(config, LoraXSConfig):
+        config.labels = labels.names
+        config.problem_type = labels.problem_type
     else:
-        suffixes = (".classifier.weight", ".score.weight", ".classifier.out_proj.weight", "_head.out_proj.weight")
-        if (count := next((len(tensor) for key, tensor in tensors.items() if key.endswith(suffixes)), None)) is None:
-            return None
-        classes = None if count == 1 else [str(index) for index in range(count)]
-    return Labels(classes) if classes else Labels(None, SCORES)
+        resize_classes(base.get_submodule(get_class_layer_name(base)), class_count)
+        base.config.id2label = dict(enumerate(labels.names))
+        base.num_labels = class_count

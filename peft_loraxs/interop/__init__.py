@@ -1,10 +1,8 @@
 """Exports and imports: plain LoRA, compact files, GGUF, merged models, the authors' checkpoints, the Hub."""
 
 from .authors import import_checkpoint
-from .compact import export_compact
-from .gguf_lora import export_gguf
+from .exports import export_compact, export_gguf, export_lora
 from .hub import push_adapter
-from .lora import export_lora
 from .merged import export_merged
 
 __all__ = ["export_compact", "export_gguf", "export_lora", "export_merged", "import_checkpoint", "push_adapter"]

@@ -12,7 +12,7 @@ from transformers.utils import cached_file
 from ..files import stage_files
 from ..layers import get_adapted_layers
 from ..layers.heads import get_class_layer, get_module_wrappers
-from .checkpoints import load_multimodal_config
+from .exports import load_multimodal_config
 from .sentence_encoders import EncoderSettings
 
 _PROCESSOR_FILES = (

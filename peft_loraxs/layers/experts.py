@@ -5,12 +5,13 @@ from typing import Any
 
 import torch
 from accelerate.utils import align_module_device
+from peft.utils.quantization_utils import QuantizationBackend
 from torch import nn
 
-from ..compat.call_state import current
 from ..compat.torch_internals import copy_with_parameters, get_direct_parameters
-from ..compat.weights import QuantizationBackend, get_full_shape
+from ..compat.weights import get_full_shape
 from .layer import LoraXSLayer, Slot
+from .route import current
 
 
 def get_fused_weight_names(name: str, module: nn.Module) -> list[str]:

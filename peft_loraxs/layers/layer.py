@@ -17,8 +17,7 @@ from ..basis.svd import compute_top_triplets
 from ..compat import weights
 from ..compat.torch_internals import get_children, get_direct_parameters, set_float32_lock
 from ..config import LoraXSConfig
-from .adapter import LayerAdapter, create_initial_matrix
-from .find_bases import Request, make_ready
+from .adapter import LayerAdapter, Request, create_initial_matrix, make_ready
 
 
 class Slot(NamedTuple):

@@ -4,11 +4,11 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
+from peft.utils.quantization_utils import QuantizationBackend
 from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 from transformers.pytorch_utils import Conv1D
 
-from ..compat.call_state import current
 from ..compat.torch_internals import (
     get_children,
     get_direct_parameters,
@@ -16,10 +16,10 @@ from ..compat.torch_internals import (
     has_hooks,
     is_any_autocast_enabled,
 )
-from ..compat.weights import QuantizationBackend, get_linear_shape
-from .decoding import decode_token, prepare_decoding
+from ..compat.weights import get_linear_shape
 from .layer import LoraXSLayer, Slot
-from .products import Term, apply_adapted_linear, compute_update
+from .products import Term, apply_adapted_linear, compute_update, decode_token, prepare_decoding
+from .route import current
 
 
 class LoraXSLinear(LoraXSLayer):

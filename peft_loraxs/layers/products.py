@@ -9,6 +9,8 @@ from torch.nn.functional import linear
 from ..basis import Basis
 from ..compat.torch_internals import is_any_autocast_enabled
 
+_FEW_ROWS = 16
+
 
 class Term(NamedTuple):
     """`scaling · UΣRVᵀ`, with one R (r, r) or one for each sample (samples, r, r)."""
@@ -85,3 +87,38 @@ class _AdaptedLinear(torch.autograd.Function):
                 mixed_grad, projected = (rows.unflatten(0, (len(matrix), -1)) for rows in (mixed_grad, projected))
             matrix_grad = mixed_grad.mT @ projected
         return x_grad, matrix_grad, None, None, None, None, None
+
+
+class Prepared(NamedTuple):
+    signature: tuple[object, ...]  # what else the layer's result depended on
+    weight: Tensor
+    bias: Tensor | None
+    down: Tensor  # V, (in, r)
+    up: Tensor  # (s·UΣR)ᵀ, (r, out); or (UΣ)ᵀ where each sample has its own R
+    matrices: Tensor | None  # (s·R)ᵀ of each sample
+
+
+def prepare_decoding(
+    signature: tuple[object, ...], x: Tensor, weight: Tensor, bias: Tensor | None, term: Term
+) -> Prepared:
+    basis, matrix, scaling = term
+    exact = basis.cast_factors(x.device, basis.triplets.left.dtype)
+    # A CPU takes several times longer to start a 16-bit product than to do one of a few rows in float32.
+    right, left = exact if x.is_cpu and len(x) <= _FEW_ROWS else basis.cast_factors(x.device, x.dtype)
+    scaled = (matrix if scaling == 1 else scaling * matrix).mT
+    if matrix.ndim == 3:
+        return Prepared(signature, weight, bias, right.T, left, scaled.to(left).contiguous())
+    return Prepared(signature, weight, bias, right.T, (scaled.to(exact.left) @ exact.left).to(left.dtype), None)
+
+
+def decode_token(x: Tensor, prepared: Prepared) -> Tensor:
+    _, weight, bias, down, up, matrices = prepared
+    if down.dtype is not x.dtype:
+        return linear(x, weight, bias).add_(_apply_matrices(x.to(down.dtype) @ down, matrices) @ up)
+    rows = x.reshape(-1, x.shape[-1])
+    result = linear(rows, weight, bias).addmm_(_apply_matrices(torch.mm(rows, down), matrices), up)
+    return result.view(*x.shape[:-1], -1)
+
+
+def _apply_matrices(projected: Tensor, matrices: Tensor | None) -> Tensor:
+    return projected if matrices is None else multiply_by_matrices(projected, matrices)

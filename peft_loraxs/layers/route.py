@@ -1,14 +1,14 @@
 """Which adapter each sample of a call takes. `mixed_batch` plans the routes."""
 
-from collections.abc import Sequence
-from contextlib import AbstractContextManager
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor, nn
 
 from ..basis import Basis
-from ..compat.call_state import set_call_state
 from .products import Term
 
 
@@ -47,3 +47,25 @@ class Route:
 
     def activate(self) -> AbstractContextManager[None]:
         return set_call_state(route=self)
+
+
+class _CallState(threading.local):
+    """From a model's call, through its `forward`, to its layers. `torch.compile` cannot trace a ContextVar."""
+
+    route: Route | None = None
+    prepared: dict | None = None  # during `generate`: see `layers/products.py`
+    token_states: tuple[Tensor, Tensor | None] | None = None  # from the body to the head: see layers/pooling.py
+
+
+current = _CallState()
+
+
+@contextmanager
+def set_call_state(**values: object) -> Iterator[None]:
+    """Set fields of `current`, for this thread alone."""
+    previous = {name: getattr(current, name) for name in values}
+    vars(current).update(values)
+    try:
+        yield
+    finally:
+        vars(current).update(previous)

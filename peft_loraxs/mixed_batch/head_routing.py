@@ -9,11 +9,10 @@ from torch import Tensor, nn
 from torch.nn.functional import pad
 from transformers import PreTrainedModel
 
-from ..compat.call_state import current
 from ..compat.torch_internals import get_children, has_forward_hook
 from ..config import LoraXSConfig
-from ..layers.heads import get_module_wrappers, is_classifier
-from ..layers.pooling import HeadPooling, pool_tokens
+from ..layers.heads import HeadPooling, get_module_wrappers, is_classifier, pool_tokens
+from ..layers.route import current
 
 
 class _HeadRouter:

@@ -15,9 +15,10 @@ from ..layers.heads import get_module_wrappers
 from ..layers.route import Route
 
 BASE = "__base__"
+Adapter = str | Tensor  # a name, or a vector of the attached bank
 
 
-class AdapterSource(Protocol):
+class VectorSource(Protocol):
     """Adapters that are not PEFT's, such as those of a bank."""
 
     def fetch_vectors(self, names: Sequence[str]) -> Mapping[str, Tensor]:
@@ -33,18 +34,21 @@ class Plan:
     def __init__(
         self,
         root: PreTrainedModel,
-        names: Sequence[str],
-        source: AdapterSource | None,
+        names: Sequence[Adapter],
+        source: VectorSource | None,
         layers: list[LoraXSLayer] | None = None,
     ) -> None:
-        if isinstance(names, str) or not len(names) or not all(isinstance(name, str) for name in names):
+        if isinstance(names, str) or not len(names) or not all(isinstance(name, Adapter) for name in names):
             raise TypeError(f"adapter_names must be a list with one name for each sample, not {names!r}.")
         self.root, self.names, self.source = root, list(names), source
         self.layers = layers or get_adapted_layers(root)
         if any(layer.merged_adapters for layer in self.layers):
             raise ValueError("Cannot pass adapter_names while an adapter is merged: call unmerge_adapter first.")
-        self.vectors = {} if source is None else source.fetch_vectors(self.names)
-        selected = set(self.names) - self.vectors.keys() - {BASE}
+        requested = [name for name in names if isinstance(name, str) and name != BASE]
+        self.vectors: dict[Adapter, Tensor] = {vector: vector for vector in names if isinstance(vector, Tensor)}
+        if source is not None and requested:
+            self.vectors.update(source.fetch_vectors(requested).items())
+        selected = set(requested) - self.vectors.keys()
         if unknown := sorted(name for name in selected if not self._is_model_adapter(name)):
             raise ValueError(f"Trying to infer with non-existing adapter(s): {', '.join(unknown)}")
 
@@ -56,13 +60,15 @@ class Plan:
             weights.read_parameter(x.adapters[name]).any() for x in get_adapted_layers(self.root, name)
         )
 
-    def build_route(self, names: Sequence[str]) -> Route:
+    def build_route(self, names: Sequence[Adapter]) -> Route:
         """For a batch with these names, or with one name for every sample."""
         route = Route(len(names))
         served = {row: self.vectors[name] for row, name in enumerate(names) if name in self.vectors}
         if served and self.source is not None:
             self.source.add_rows(route, self.root, served)
-        selected = {row: name for row, name in enumerate(names) if name != BASE and row not in served}
+        selected = {
+            row: name for row, name in enumerate(names) if row not in served and isinstance(name, str) and name != BASE
+        }
         if not selected:
             return route
         route.experts_adapter = selected.get(0)

@@ -1,6 +1,5 @@
 """The optimizer, its learning rates, and what else R needs to train well."""
 
-from .dropout import disable_base_dropout
-from .optimizer import create_optimizer
+from .optimizer import create_optimizer, disable_base_dropout
 
 __all__ = ["create_optimizer", "disable_base_dropout"]

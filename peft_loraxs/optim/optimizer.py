@@ -1,4 +1,4 @@
-"""One optimizer for an entire LoRA-XS model: SOAP for every R in one batch, AdamW for the rest."""
+"""What R needs to train well: SOAP for every R in one batch with AdamW for the rest, and no dropout in the base."""
 
 import copy
 import math
@@ -11,9 +11,10 @@ from peft import PeftModel
 from torch import nn
 from transformers import PreTrainedModel
 
-from . import soap, steps
-from .head_rates import derive_head_rates
-from .rates import derive_rates, get_trainable_adapters
+from ..compat.patches import override_config_until_saved
+from ..layers import LayerAdapter
+from . import steps
+from .rates import derive_head_rates, derive_rates, get_trainable_adapters
 
 
 def create_optimizer(
@@ -37,7 +38,7 @@ def create_optimizer_from_groups(
     first, *others = groups
     defaults = {"lr": first["lr"], "betas": steps.ADAM_BETAS, "weight_decay": first["weight_decay"], "shares": None}
     shares = derive_rates(get_trainable_adapters(model))[1]
-    return LoraXSOptimizer([first | {"betas": soap.BETAS, "shares": shares}, *others], defaults)
+    return LoraXSOptimizer([first | {"betas": steps.BETAS, "shares": shares}, *others], defaults)
 
 
 def build_parameter_groups(
@@ -96,3 +97,25 @@ class LoraXSOptimizer(torch.optim.Optimizer):
             for name, value in state_dict["state"].get(key, {}).items():
                 is_moved = isinstance(value, torch.Tensor) and name != "step"
                 self.state[parameter][name] = value.to(parameter.device, copy=True) if is_moved else copy.copy(value)
+
+
+def disable_base_dropout(model: nn.Module) -> None:
+    """Set every dropout rate of the base model and its head to 0, in place. `lora_dropout` is unchanged.
+
+    R has too few values to compensate for the noise. A model that is saved later has its original rates.
+    """
+    if isinstance(model, LayerAdapter):
+        return
+    if isinstance(model, nn.Dropout):
+        model.p = 0.0
+    for name in _find_dropout_rates(model):  # some layers keep a bare rate
+        setattr(model, name, 0.0)
+    for name in _find_dropout_rates(config := vars(model).get("config")):  # and some read it from the config
+        override_config_until_saved(model, config, name, 0.0)
+    for child in model.children():
+        disable_base_dropout(child)
+
+
+def _find_dropout_rates(owner: object) -> list[str]:
+    attributes = getattr(owner, "__dict__", {}).items()
+    return [name for name, value in attributes if "dropout" in name and isinstance(value, float) and value]

@@ -5,8 +5,10 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager
 from pathlib import Path
+from typing import cast
 
 import uvicorn
+from accelerate import PartialState
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
@@ -18,27 +20,23 @@ from ..bank.attachment import attach_bank
 from ..bank.schema import BankSchema
 from ..checkpoint.vectors import get_adapter_vector
 from ..config import LoraXSConfig
-from ..inference.loading import AdapterSource, move_to_device, open_bank
+from ..files.directories import redact_passwords
+from ..inference.loading import AdapterSource, open_bank
 from ..inference.predictor import Predictor
-from ..inference.tasks import EncodingOptions, GenerationTask, create_task
-from ..passwords import redact_passwords
+from ..tasks import TASKS
+from ..tasks.base import EncodingOptions
+from ..tasks.generation import GenerationTask
 from . import schemas
-from .catalog import Catalog
+from .admission import AdmissionMiddleware, Catalog, RequestContext, ServeOptions, is_loopback
 from .completions import create_completion
 from .encoders import EncoderService
-from .engines.base import Engine
-from .errors import RequestError
+from .engines import Engine
 from .generation import GenerationService
-from .middleware import AdmissionMiddleware, RequestContext, is_loopback
-from .options import ServeOptions
 from .responses import create_response
+from .schemas import RequestError
 
 _DRAIN_TIMEOUT_SECONDS = 30
-_PATHS_BY_KIND = {
-    "generation": ("/v1/completions", "/v1/chat/completions", "/v1/responses"),
-    "classification": ("/v1/classify", "/classify"),
-    "retrieval": ("/v1/embeddings",),
-}
+_POST_PATHS = [path for task_class in TASKS for path in task_class.routes]
 Handler = Callable[[RequestContext], Awaitable[Response]]
 
 
@@ -60,11 +58,11 @@ def create_app(adapter: AdapterSource, vllm_arguments: Sequence[str] = (), **opt
     """Load the model, and return an ASGI application."""
     settings = ServeOptions(adapter=adapter, **options)  # type: ignore[arg-type]
     if min(settings.batch_size, settings.max_requests, settings.max_request_bytes) < 1:
-        raise ValueError("--batch_size, --max_requests and --max_request_bytes must be at least 1.")
+        raise ValueError("`batch_size=`, `max_requests=` and `max_request_bytes=` must be at least 1.")
     bank, is_exposed = open_bank(adapter, None), not is_loopback(settings.host)
     if is_exposed and not (settings.api_key or (bank is not None and bank.settings.requires_key)):
         raise ValueError(
-            f"--host {settings.host} opens the server to others, so it needs --api_key or $LORAXS_API_KEY."
+            f"`host='{settings.host}'` opens the server to others, so it needs `api_key=` or $LORAXS_API_KEY."
         )
     predictor, engine = _load_engine(settings, bank, vllm_arguments)
     catalog = Catalog(predictor.model.name_or_path, bank, api_key=settings.api_key, is_key_required=is_exposed)
@@ -76,8 +74,7 @@ def create_app(adapter: AdapterSource, vllm_arguments: Sequence[str] = (), **opt
     if settings.engine == "vllm":
         predictor.model.to("meta")  # vLLM loads its own weights
         gc.collect()
-    post_paths = [path for paths in _PATHS_BY_KIND.values() for path in paths]
-    return AdmissionMiddleware(_build_router(handlers, post_paths, engine, catalog), catalog, settings, post_paths)
+    return AdmissionMiddleware(_build_router(handlers, engine, catalog), catalog, settings, _POST_PATHS)
 
 
 def _load_engine(
@@ -92,7 +89,7 @@ def _load_engine(
         from .engines.vllm_engine import VllmEngine, parse_vllm_arguments
 
         if options.load_in_4bit or options.load_in_8bit:
-            raise ValueError("With --engine vllm, pass vLLM's own --quantization.")
+            raise ValueError("With `engine='vllm'`, pass vLLM's own --quantization.")
         arguments = parse_vllm_arguments(list(vllm_arguments))
         arguments |= {"dtype": options.dtype or "auto", "trust_remote_code": options.trust_remote_code}
         predictor = load_predictor()
@@ -100,48 +97,45 @@ def _load_engine(
     if vllm_arguments:
         raise ValueError(
             f"{redact_passwords(vllm_arguments[0])} is no flag of `loraxs serve`. Further flags go to vLLM, with "
-            "--engine vllm."
+            "`engine='vllm'`."
         )
     from .engines.transformers_engine import TransformersEngine
 
     predictor = load_predictor()
-    return predictor, TransformersEngine(predictor) if isinstance(predictor.task, GenerationTask) else None
+    return predictor, TransformersEngine(predictor) if "/v1/completions" in predictor.task.routes else None
 
 
 def _load_predictor(options: ServeOptions, bank: AdapterBank | None) -> Predictor:
-    model, directory, _ = options.load_adapter(options.adapter if bank is None else bank)
+    device = None if options.engine == "vllm" else PartialState().device
+    loaded = options.load_adapter(options.adapter if bank is None else bank, None, device, is_name_required=False)
     if bank is None:  # one adapter is served like the entry of a bank, but from memory
-        if not isinstance(model.active_peft_config, LoraXSConfig):
+        if not isinstance(loaded.model.active_peft_config, LoraXSConfig):
             raise ValueError(f"{options.adapter} is no LoRA-XS adapter.")
         with options.apply_base_policy():
-            attach_bank(BankSchema.from_model(model, "default", "float32"), lambda names: {}, model)
-    model = model if options.engine == "vllm" else move_to_device(model)
-    return Predictor(
-        create_task(model, options.load_tokenizer(model, directory), EncodingOptions()), bank, None, options.batch_size
-    )
+            attach_bank(BankSchema.from_model(loaded.model, "default", "float32"), lambda names: {}, loaded.model)
+    return Predictor(options.load_task(loaded, EncodingOptions()), bank, None, options.batch_size)
 
 
 def _create_handlers(predictor: Predictor, engine: Engine | None, catalog: Catalog) -> dict[str, Handler]:
-    handlers: Sequence[Handler]
-    if engine is not None and isinstance(task := predictor.task, GenerationTask):
-        service = GenerationService(task, engine, predictor.batch_size, catalog.metrics)
-        handlers = [
-            lambda context: create_completion(service, schemas.CompletionRequest.from_body(context.body), context),
-            lambda context: create_completion(service, schemas.ChatRequest.from_body(context.body), context),
-            lambda context: create_response(service, schemas.ResponsesRequest.from_body(context.body), context),
-        ]
-    elif predictor.task.table_kind == "classification":
-        classify = EncoderService(predictor, catalog.metrics).classify_texts
-        handlers = 2 * [lambda context: classify(schemas.ClassificationRequest.from_body(context.body), context)]
+    handlers: dict[str, Handler]
+    if engine is None:
+        encoder = EncoderService(predictor, catalog.metrics)
+        handlers = {
+            "/v1/classify": encoder.classify_texts,
+            "/classify": encoder.classify_texts,
+            "/v1/embeddings": encoder.embed_texts,
+        }
     else:
-        embed = EncoderService(predictor, catalog.metrics).embed_texts
-        handlers = [lambda context: embed(schemas.EmbeddingRequest.from_body(context.body), context)]
-    return dict(zip(_PATHS_BY_KIND[predictor.task.table_kind], handlers, strict=True))
+        service = GenerationService(cast(GenerationTask, predictor.task), engine, predictor.batch_size, catalog.metrics)
+        handlers = {
+            "/v1/completions": lambda x: create_completion(service, schemas.CompletionRequest.from_body(x.body), x),
+            "/v1/chat/completions": lambda x: create_completion(service, schemas.ChatRequest.from_body(x.body), x),
+            "/v1/responses": lambda x: create_response(service, schemas.ResponsesRequest.from_body(x.body), x),
+        }
+    return {path: handlers[path] for path in predictor.task.routes}
 
 
-def _build_router(
-    handlers: dict[str, Handler], post_paths: list[str], engine: Engine | None, catalog: Catalog
-) -> ASGIApp:
+def _build_router(handlers: dict[str, Handler], engine: Engine | None, catalog: Catalog) -> ASGIApp:
     async def handle_post(request: Request) -> Response:
         if (handler := handlers.get(request.scope["route_path"])) is None:
             raise RequestError(400, f"This server's model does not have that route. Use {' or '.join(handlers)}.")
@@ -176,7 +170,7 @@ def _build_router(
         if engine is not None:
             await engine.stop()
 
-    routes = [Route(path, handle_post, methods=["POST"]) for path in post_paths]
+    routes = [Route(path, handle_post, methods=["POST"]) for path in _POST_PATHS]
     routes += [Route("/health", get_health), Route("/metrics", get_metrics)]
     routes += [Route("/v1/models", list_models), Route("/v1/models/{name:path}", get_model)]
     return Router(routes, redirect_slashes=False, default=reject_path, lifespan=lifespan)

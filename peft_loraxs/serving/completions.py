@@ -9,11 +9,10 @@ from itertools import accumulate
 
 from starlette.responses import JSONResponse, Response, StreamingResponse
 
-from .engines.base import ServedAdapter, Token
-from .errors import RequestError
+from .admission import RequestContext
+from .engines import ServedAdapter, Token
 from .generation import GenerationService, Progress, collect_progress
-from .middleware import RequestContext
-from .schemas import ChatRequest, CompletionRequest, Json
+from .schemas import ChatRequest, CompletionRequest, Json, RequestError
 
 
 async def create_completion(

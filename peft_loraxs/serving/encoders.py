@@ -1,109 +1,130 @@
-"""`/v1/classify` and `/v1/embeddings`, through `Predictor`."""
+"""`/v1/classify` and `/v1/embeddings`: the texts of concurrent requests share batches of `Predictor`."""
 
 import asyncio
 import base64
 import math
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 from starlette.responses import JSONResponse, Response
 from torch import Tensor
 
-from ..basis.tensor_bytes import to_bytes
+from ..basis.arithmetic import to_bytes
+from ..checkpoint.vectors import AdapterVector
 from ..data.labels import Classification
-from ..data.store import Example
-from ..inference.predictor import Predictor
-from ..inference.tasks import EmbeddingTask
-from ..mixed_batch.planning import BASE
+from ..data.rows import Example, Row
+from ..inference.predictor import Predictor, build_text_rows
+from ..tasks.base import PredictionOptions
+from .admission import RequestContext, ServerMetrics
 from .completions import describe_adapter
-from .engines.base import NonFiniteOutputError
-from .engines.encoder_worker import EncoderWorker
-from .errors import RequestError
+from .engines import NonFiniteOutputError
 from .fairness import FairSlots
-from .metrics import ServerMetrics
-from .middleware import RequestContext
-from .schemas import ClassificationRequest, EmbeddingRequest
+from .schemas import ClassificationRequest, EmbeddingRequest, Json, RequestError, to_list
 
 
 class EncoderService:
     def __init__(self, predictor: Predictor, metrics: ServerMetrics) -> None:
-        self.task, self.metrics, self.slots = predictor.task, metrics, FairSlots(predictor.batch_size)
-        self.classifier = EncoderWorker[Classification](predictor.classify_examples)
-        self.embedder = EncoderWorker[Tensor](
-            lambda examples, adapters: list(predictor.embed_examples(examples, adapters))
-        )
-        self.task.options.max_length = self.task.max_length  # each request decides whether truncation is allowed
+        self.predictor = predictor
+        self.task = predictor.task.with_options(max_length=predictor.task.max_length)  # a request may allow truncation
+        self.metrics = metrics
+        self.slots = FairSlots(predictor.batch_size)
         self._tokenizer_lock = threading.Lock()  # truncation changes the tokenizer's state
+        self._executor = ThreadPoolExecutor(1)
+        self._pending: list[tuple[Example, str | AdapterVector, asyncio.Future]] = []
+        self._worker: asyncio.Task[None] | None = None
         metrics.queued.set_function(self.slots.count_waiters)
 
-    async def classify_texts(self, request: ClassificationRequest, context: RequestContext) -> Response:
+    async def classify_texts(self, context: RequestContext) -> Response:
+        request = ClassificationRequest.from_body(context.body)
         if context.adapter.vector is None:
             raise RequestError(400, "`model` must name an adapter, since each has its own classes.")
-        columns = [_strip_texts(texts) for texts in (request.input, request.text_pair) if texts is not None]
-        if len(set(map(len, columns))) > 1:
+        texts = to_list(request.input)
+        text_pairs = None if request.text_pair is None else to_list(request.text_pair)
+        if text_pairs is not None and len(text_pairs) != len(texts):
             raise RequestError(400, "`text_pair` must have as many texts as `input`.")
-        examples = await asyncio.to_thread(self._tokenize_texts, columns, request.truncate)
-        results = await self._predict_examples(self.classifier, examples, context)
-        if not all(
-            math.isfinite(value) for x in results for value in (x.score or 0, *(x.probabilities or {}).values())
-        ):
-            raise NonFiniteOutputError
-        return self._build_response([result.to_dict(with_probabilities=True) for result in results], examples, context)
+        rows = build_text_rows(texts, text_pairs)
+        return await self._respond(context, rows, PredictionOptions(), request.truncate, _format_classification)
 
-    async def embed_texts(self, request: EmbeddingRequest, context: RequestContext) -> Response:
-        assert isinstance(self.task, EmbeddingTask)
-        if request.dimensions not in (None, size := self.task.root.config.hidden_size):
-            raise RequestError(400, f"`dimensions`: this model's embeddings have {size}.")
-        texts = self.task.prepare_texts(
-            [request.input] if isinstance(request.input, str) else request.input, request.input_type
+    async def embed_texts(self, context: RequestContext) -> Response:
+        request = EmbeddingRequest.from_body(context.body)
+        if request.dimensions not in (None, self.task.root.config.hidden_size):
+            raise RequestError(400, f"`dimensions`: this model's embeddings have {self.task.root.config.hidden_size}.")
+        rows = build_text_rows(to_list(request.input), None)
+        format_result = partial(_format_embedding, is_base64=request.encoding_format == "base64")
+        return await self._respond(
+            context, rows, PredictionOptions(input_type=request.input_type), request.truncate, format_result
         )
-        examples = await asyncio.to_thread(self._tokenize_texts, [texts], request.truncate)
-        embeddings = await self._predict_examples(self.embedder, examples, context)
-        if not all(embedding.isfinite().all() for embedding in embeddings):
-            raise NonFiniteOutputError
-        is_base64 = request.encoding_format == "base64"
-        values = [base64.b64encode(to_bytes(x)).decode() if is_base64 else x.tolist() for x in embeddings]
-        return self._build_response([{"object": "embedding", "embedding": x} for x in values], examples, context)
 
-    def _tokenize_texts(self, columns: list[list[str]], allows_truncation: bool) -> list[Example]:
+    async def _respond(
+        self,
+        context: RequestContext,
+        rows: list[Row],
+        options: PredictionOptions,
+        truncate: bool,
+        format_result: Callable,
+    ) -> Response:
+        examples = await asyncio.to_thread(self._tokenize_rows, rows, options, truncate)
+        # Slots are granted in order of arrival, so texts of similar length share a batch.
+        order = sorted(range(len(examples)), key=lambda index: len(examples[index]["input_ids"]))
+        results = await asyncio.gather(*(self._predict_example(examples[index], context) for index in order))
+        data = [{"index": index} | format_result(result) for index, result in sorted(zip(order, results, strict=True))]
+        token_count = sum(len(example["input_ids"]) for example in examples)
+        self.metrics.tokens.labels("prompt").inc(token_count)
+        usage = {"prompt_tokens": token_count, "total_tokens": token_count}
+        return JSONResponse({"object": "list", "data": data, "usage": usage} | describe_adapter(context.adapter))
+
+    def _tokenize_rows(self, rows: list[Row], options: PredictionOptions, truncate: bool) -> list[Example]:
         with self._tokenizer_lock:
-            examples = self.task.tokenize_inputs(columns, [""] * len(columns[0]))
+            examples = self.task.encode_inputs(rows, options)
         for index, example in enumerate(examples):
             if not example["input_ids"]:
                 raise RequestError(400, f"Input {index} is empty.")
-            if example["length"] > self.task.max_length and not allows_truncation:
-                message = f"Input {index} has {example['length']:,} tokens, and the model's maximum context length is"
+            if example["length"] > self.task.max_length and not truncate:
                 raise RequestError(
                     400,
-                    f'{message} {self.task.max_length:,}. Shorten it, or send "truncate": true.',
+                    f"Input {index} has {example['length']:,} tokens, and the model's maximum context length is "
+                    f'{self.task.max_length:,}. Shorten it, or send "truncate": true.',
                     "context_length_exceeded",
                 )
         return examples
 
-    async def _predict_examples[Result](
-        self, worker: EncoderWorker[Result], examples: list[Example], context: RequestContext
-    ) -> list[Result]:
-        async def predict_example(example: Example) -> Result:
-            async with self.slots.hold_slot(context.owner):
-                return await worker.predict_example(
-                    example, BASE if context.adapter.vector is None else context.adapter.vector
-                )
+    async def _predict_example(self, example: Example, context: RequestContext) -> object:
+        async with self.slots.hold_slot(context.user):
+            future = asyncio.get_running_loop().create_future()
+            self._pending.append((example, context.adapter.get_routed(), future))
+            if self._worker is None or self._worker.done():
+                self._worker = asyncio.create_task(self._drain_pending())
+            return await future
 
-        # Slots are granted in order of arrival, so texts of similar length share a batch.
-        order = sorted(range(len(examples)), key=lambda index: len(examples[index]["input_ids"]))
-        results = dict(zip(order, await asyncio.gather(*(predict_example(examples[i]) for i in order)), strict=True))
-        return [results[index] for index in range(len(examples))]
+    async def _drain_pending(self) -> None:
+        while batch := [item for item in self._pending if not item[2].cancelled()]:
+            self._pending = []
+            examples, adapters, futures = zip(*batch, strict=True)
+            work = asyncio.wrap_future(
+                self._executor.submit(self.predictor.predict_examples, examples, adapters, PredictionOptions())
+            )
+            await asyncio.wait([work])
+            for index, future in enumerate(futures):
+                if future.cancelled():
+                    continue
+                if error := work.exception():
+                    future.set_exception(error)
+                else:
+                    future.set_result(work.result()[index])
 
-    def _build_response(
-        self, items: Sequence[dict[str, object]], examples: list[Example], context: RequestContext
-    ) -> Response:
-        token_count = sum(len(example["input_ids"]) for example in examples)
-        self.metrics.tokens.labels("prompt").inc(token_count)
-        data = [{"index": index} | item for index, item in enumerate(items)]
-        usage = {"prompt_tokens": token_count, "total_tokens": token_count}
-        return JSONResponse({"object": "list", "data": data, "usage": usage} | describe_adapter(context.adapter))
+
+def _format_classification(result: Classification) -> Json:
+    if not all(map(math.isfinite, (result.score or 0, *(result.probabilities or {}).values()))):
+        raise NonFiniteOutputError
+    return result.to_dict(with_probabilities=True)
 
 
-def _strip_texts(texts: str | list[str]) -> list[str]:
-    """As in training."""
-    return [text.strip() for text in ([texts] if isinstance(texts, str) else texts)]
+def _format_embedding(embedding: Tensor, is_base64: bool) -> Json:
+    if not embedding.isfinite().all():
+        raise NonFiniteOutputError
+    return {
+        "object": "embedding",
+        "embedding": base64.b64encode(to_bytes(embedding)).decode() if is_base64 else embedding.tolist(),
+    }

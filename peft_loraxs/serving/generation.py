@@ -10,14 +10,12 @@ from itertools import product
 from typing import Any
 
 from ..data.conversations import parse_messages, parse_tools
-from ..inference.tasks import GenerationTask
+from ..tasks.generation import GenerationTask
+from .admission import RequestContext, ServerMetrics
 from .detokenizer import Detokenizer, Vocabulary
-from .engines.base import Engine, Sampling, SequenceRequest, Token
-from .errors import RequestError
+from .engines import Engine, Sampling, SequenceRequest, Token
 from .fairness import FairSlots
-from .metrics import ServerMetrics
-from .middleware import RequestContext
-from .schemas import MAX_RESULTS, ChatRequest, CompletionRequest, GenerationRequest
+from .schemas import MAX_RESULTS, ChatRequest, CompletionRequest, GenerationRequest, RequestError, to_list
 from .structured_output import (
     REASONING_START,
     JsonCallParser,
@@ -95,7 +93,7 @@ class GenerationService:
 
         async def run_choice(index: int, choice: Choice) -> None:
             try:
-                async with self.slots.hold_slot(context.owner):
+                async with self.slots.hold_slot(context.user):
                     await self._run_choice(choice, context, lambda x: updates.put_nowait(replace(x, index=index)))
             except Exception as error:
                 updates.put_nowait(error)
@@ -159,7 +157,7 @@ class GenerationService:
             sequence = self._build_sequence(request, context, prompt, request.max_tokens, copy_index, bool(grammar))
             sequence = replace(sequence, top_logprobs=request.logprobs, scores_prompt=scores_prompt, grammar=grammar)
             echo = str(self.task.tokenizer.decode(prompt, skip_special_tokens=True)) if request.echo else ""
-            choices.append(Choice(sequence, PlainParser(), _get_stops(request), echo, request.max_tokens == 0))
+            choices.append(Choice(sequence, PlainParser(), to_list(request.stop), echo, request.max_tokens == 0))
         return Generation(choices, sum(map(len, prompts)))
 
     def _prepare_chat(self, request: ChatRequest, context: RequestContext) -> Generation:
@@ -185,7 +183,9 @@ class GenerationService:
             elif self.response_template is not None:
                 parser = TemplateParser(self.task.tokenizer, self.response_template, prompt, tools)
             max_calls = None if request.parallel_tool_calls else 1
-            choices.append(Choice(sequence, parser, _get_stops(request), "", max_tokens == 0, max_calls, has_reasoning))
+            choices.append(
+                Choice(sequence, parser, to_list(request.stop), "", max_tokens == 0, max_calls, has_reasoning)
+            )
         return Generation(choices, len(prompt))
 
     def _build_sequence(
@@ -201,7 +201,7 @@ class GenerationService:
             0 <= x < self.vocabulary_size for x in (*prompt, *request.logit_bias, *request.stop_token_ids)
         ):
             raise RequestError(400, "A prompt is empty, or a token id is not in the vocabulary.")
-        limit = self.task.context_length
+        limit = self.engine.context_length
         room = limit - len(prompt) * self.task.is_causal
         if len(prompt) > limit or room < (max_tokens or 1):
             message = f"The model's maximum context length is {limit:,} tokens, and the prompt has {len(prompt):,}"
@@ -244,7 +244,3 @@ async def collect_progress(stream: AsyncGenerator[Progress], choice_count: int) 
             total.tokens += progress.tokens
             total.finish_reason = progress.finish_reason
     return totals
-
-
-def _get_stops(request: GenerationRequest) -> list[str]:
-    return [request.stop] if isinstance(request.stop, str) else request.stop

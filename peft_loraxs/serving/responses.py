@@ -8,11 +8,10 @@ from contextlib import aclosing
 from starlette.responses import JSONResponse, Response, StreamingResponse
 
 from ..data.conversations import parse_content
+from .admission import RequestContext
 from .completions import describe_adapter, format_event
-from .errors import RequestError
 from .generation import Generation, GenerationService, Progress
-from .middleware import RequestContext
-from .schemas import ChatRequest, Json, ResponsesRequest
+from .schemas import ChatRequest, Json, RequestError, ResponsesRequest
 
 # For each kind of item with text: the type of its part, which also names its events.
 _PART_TYPES = {"message": "output_text", "reasoning": "reasoning_text"}

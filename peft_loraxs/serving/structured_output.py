@@ -14,9 +14,8 @@ import llguidance
 from transformers import PreTrainedTokenizerBase
 
 from ..data.conversations import Tool
-from .engines.base import GrammarError
-from .errors import RequestError
-from .schemas import Json
+from .engines import GrammarError
+from .schemas import Json, RequestError
 
 _REASONING_FIELDS = ("reasoning_content", "thinking")
 _JSON_STYLE = {"item_separator": ", ", "key_separator": ": ", "whitespace_flexible": False}  # which bounds the output

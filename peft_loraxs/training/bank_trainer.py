@@ -9,37 +9,39 @@ from typing import Any, NamedTuple
 import safetensors.torch
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
 from torch.utils.data import Dataset
 from transformers import TrainingArguments
 from transformers.trainer_utils import TrainOutput
 
 from ..bank import AdapterBank, BankError
 from ..bank.bank import check_name
+from ..basis.arithmetic import get_working_dtype
 from ..checkpoint.model_state import get_base_model
-from ..checkpoint.vector_type import (
+from ..checkpoint.vectors import (
     AdapterVector,
     Head,
     attach_metadata,
     get_vector_metadata,
+    replace_classes,
     replace_head,
+    rescale_vector,
     to_plain_tensor,
+    validate_vector,
 )
-from ..checkpoint.vectors import replace_classes, rescale_vector, validate_vector
 from ..compat.torch_internals import BatchNorm
 from ..compat.trainer import ExternalStateTrainer
 from ..data.labels import MULTIPLE
-from ..inference.padding import Batch, split_by_length, trim_padding
-from ..inference.tasks.language import has_router_loss
 from ..layers import get_adapted_layers
 from ..layers.heads import get_class_layer, get_class_layer_name, get_module_wrappers
 from ..layers.route import Route
 from ..mixed_batch.architectures import supports_one_pass
+from ..mixed_batch.calls import can_slice, group_rows_by_name, slice_inputs
 from ..mixed_batch.head_routing import restore_batch_order
-from ..mixed_batch.splitting import can_slice, group_rows_by_name, slice_inputs
 from ..optim import disable_base_dropout
-from ..optim.head_rates import USUAL_RATE, derive_classifier_rate, measure_input_size
-from ..optim.rates import REFINING_SHARE, derive_rates
-from .losses import compute_example_losses
+from ..optim.rates import REFINING_SHARE, USUAL_RATE, derive_classifier_rate, derive_rates, measure_input_size
+from ..tasks.batching import Batch, split_by_length
+from ..tasks.generation import compute_label_losses, get_targets, has_router_loss
 from .user_batch import UserBatch, UserBatchOptimizer
 
 _VALUES_FILE = "cohort.safetensors"
@@ -95,7 +97,6 @@ class BankTrainer(ExternalStateTrainer):
         self.data_collator: Callable = _NameCollator(self.data_collator, adapter_column)
         self.conflicts: list[str] = []
         self.failures: list[str] = []
-        self.schedules: Sequence[Sequence[float]] = ()
         self._is_one_pass = supports_one_pass(self.root) and not has_router_loss(self.root)
         self._reject_merged_adapters()
         if not base_dropout:
@@ -111,13 +112,10 @@ class BankTrainer(ExternalStateTrainer):
             if (head := starts[name].head) is None or (class_layer := get_class_layer_name(self.root)) is None:
                 raise ValueError("Only a classifier can be given classes.")
             starts[name] = replace_head(starts[name], replace_classes(head, (classes or {})[name], class_layer))
-        self.set_users(starts)
-
-    def set_users(self, starts: Mapping[str, AdapterVector]) -> None:
-        """Of modules_to_save, each trains a classifier's last layer, any other task head, or nothing of a generator."""
+        # Of modules_to_save, each trains a classifier's last layer, any other task head, or nothing of a generator.
         keys = sorted(key for key, tensor in self.bank.schema.shared.others.items() if tensor.is_floating_point())
-        if (name := get_class_layer_name(self.root)) is not None:
-            keys = [key for key in keys if key.rpartition(".")[0] == name]
+        if (class_layer := get_class_layer_name(self.root)) is not None:
+            keys = [key for key in keys if key.rpartition(".")[0] == class_layer]
         self.users = UserBatch(starts, [] if self.root.can_generate() else keys, self.attachment.device)
 
     def create_optimizer(self, model: nn.Module | None = None) -> torch.optim.Optimizer:
@@ -130,31 +128,26 @@ class BankTrainer(ExternalStateTrainer):
         self._user_optimizer = getattr(self.optimizer, "optimizer", self.optimizer)
         if not isinstance(self._user_optimizer, UserBatchOptimizer):
             raise ValueError("BankTrainer keeps an optimizer state for each user, so it cannot take another optimizer.")
-        self._user_optimizer.schedules = self.schedules
         return self.optimizer
 
     def train(self, *args: object, **kwargs: object) -> TrainOutput:
         """Write each trained user. Those with a NaN gradient or a concurrent change are named in a `BankError`."""
-        self.conflicts = self.bank.update_unchanged(self.train_without_writing(*args, **kwargs), self.versions)
+        self._reject_merged_adapters()
+        output = super().train(*args, **kwargs)
+        self.failures = [name for name, row in self.users.rows.items() if row in self.users.failed_rows]
+        trained = [
+            name for name, row in self.users.rows.items() if self.users.is_trained[row] and name not in self.failures
+        ]
+        self.conflicts = self.bank.update_unchanged(
+            {name: self.users.get_vector(name) for name in trained}, self.versions
+        )
         causes = {
             "were changed or deleted during training, and keep that change (`trainer.conflicts`)": self.conflicts,
             "had a NaN or infinite gradient, and were not written (`trainer.failures`)": self.failures,
         }
         if problems := [f"{len(names)} entries {cause}: {names[:20]}." for cause, names in causes.items() if names]:
             raise BankError(f"{' '.join(problems)} All others are written.")
-        return self._output
-
-    def train_without_writing(self, *args: object, **kwargs: object) -> dict[str, AdapterVector]:
-        """Return the vector of each user whom a batch reached, and who had no NaN gradient."""
-        self._reject_merged_adapters()
-        self._output, rows = super().train(*args, **kwargs), self.users.rows
-        failed_rows = self.users.failed_rows
-        self.failures = [name for name, row in rows.items() if row in failed_rows]
-        return {
-            x: self.users.get_vector(x)
-            for x, row in rows.items()
-            if self.users.is_trained[row] and row not in failed_rows
-        }
+        return output
 
     def training_step(
         self, model: nn.Module, inputs: dict[str, Any], num_items_in_batch: Tensor | None = None
@@ -218,16 +211,15 @@ class BankTrainer(ExternalStateTrainer):
     ) -> Iterator[_PassResult]:
         """Run the batch in groups of similar length or, on a model that could mix its samples, once for each user."""
         size, vectors = len(users), values[:, : self.bank.vector_size]
-        if not self._is_one_pass:
-            is_sliced = can_slice(self.root, inputs, size)
-            parts = [
-                (rows, trim_padding(slice_inputs(inputs, rows)) if is_sliced else inputs)
-                for rows in group_rows_by_name(users).values()
-            ]
-        elif is_training and not (self.root.config.is_encoder_decoder or self.args.neftune_noise_alpha):
-            parts, is_sliced = list(split_by_length(inputs)), True
+        is_sliced = self._is_one_pass or can_slice(self.root, inputs, size)
+        groups = None if self._is_one_pass else list(group_rows_by_name(users).values())
+        can_trim = is_training and not (self.root.config.is_encoder_decoder or self.args.neftune_noise_alpha)
+        if is_sliced and can_trim:
+            parts = split_by_length(inputs, groups)
         else:
-            parts, is_sliced = [(list(range(size)), inputs)], True
+            parts = [
+                (rows, slice_inputs(inputs, rows) if is_sliced else inputs) for rows in groups or [list(range(size))]
+            ]
         for rows, part in parts:
             part_users = [users[row] for row in rows]
             routed = part_users if self._is_one_pass else part_users[:1]
@@ -242,9 +234,25 @@ class BankTrainer(ExternalStateTrainer):
             )
             with route.activate():
                 with self.compute_loss_context_manager():
-                    results = compute_example_losses(self.model, part, is_multi_label)
+                    results = self._compute_losses(part, is_multi_label)
                 losses, counts, logits = results if is_sliced else (result[rows] for result in results)
                 yield _PassResult(torch.tensor(part_users, device=values.device), rows, losses, counts, logits)
+
+    def _compute_losses(self, batch: Batch, is_multi_label: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """Return each example's summed loss, its number of labels, and the logits."""
+        if "labels" not in batch:
+            raise ValueError("Joint training needs `labels` in each batch.")
+        if not batch["labels"].is_floating_point():
+            losses, logits = compute_label_losses(self.model, self.root, batch)
+            return losses, (get_targets(self.root, batch) != -100).view(len(losses), -1).sum(1), logits
+        logits = self.model(**batch | {"labels": None}).logits
+        is_output = ~logits.isneginf()  # a user with fewer outputs than the widest has -inf in the other columns
+        scores = logits.to(get_working_dtype(logits.dtype)).where(is_output, 0)
+        labels = batch["labels"].reshape(len(scores), -1).to(scores)
+        labels = functional.pad(labels, (0, scores.shape[1] - labels.shape[1]))
+        cross_entropies = functional.binary_cross_entropy_with_logits(scores, labels, reduction="none")
+        losses = cross_entropies.where(is_multi_label[:, None], (scores - labels).square())
+        return (losses * is_output).sum(1) / is_output.sum(1), scores.new_ones(len(scores)), logits
 
     def _convert_start(self, start_from: Tensor | str) -> AdapterVector:
         if isinstance(start_from, str):

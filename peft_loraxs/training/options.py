@@ -4,7 +4,7 @@ import logging
 import math
 import os
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import MISSING, dataclass, field, fields
 from enum import Enum
 from pathlib import Path
@@ -21,9 +21,9 @@ from ..compat.torch_internals import has_fast_bfloat16
 from ..compat.trainer import restrict_to_one_device
 from ..data.columns import DataOptions, Table
 from ..data.rows import DatasetSource
+from ..files.directories import reject_password
 from ..inference.loading import ModelOptions
-from ..inference.tasks import EncodingOptions
-from ..passwords import reject_password
+from ..tasks.base import EncodingOptions
 
 logger = logging.getLogger(__name__)
 CONFIG_OPTIONS = ("r", "lora_alpha", "lora_dropout", "target_modules", "modules_to_save", "save_basis")
@@ -38,15 +38,30 @@ _UNUSED_TRAINER_OPTIONS = (
     "hub_revision",
     "hub_token",
 )
-_BANK_OPTIONS = (
-    "bank_dtype",
-    "users_per_step",
-    "users_per_commit",
-    "pooled_dataset",
-    "max_revisions",
-    "allow_similar_names",
-)
-_ADAMW_OPTIONS = ("adam_beta1", "adam_beta2", "adam_epsilon", "optim_args", "optim_target_modules")
+# The options that have an effect only with one of the first ones, and those that have none with the first one.
+_DEPENDENT_OPTIONS = {
+    ("bank",): (
+        "bank_dtype",
+        "users_per_step",
+        "users_per_commit",
+        "pooled_dataset",
+        "max_revisions",
+        "allow_similar_names",
+    ),
+    ("adapter",): ("reset_head",),
+    ("teacher",): ("teacher_samples", "max_new_tokens"),
+    ("eval_dataset",): ("gate_tolerance", "allow_regression"),
+    ("optim", "deepspeed"): ("adam_beta1", "adam_beta2", "adam_epsilon", "optim_args", "optim_target_modules"),
+}
+_EXCLUDED_OPTIONS = {
+    "bank": (
+        *("reset_head", "output_dir", "overwrite_output_dir", "teacher", "push_to_hub", "deepspeed", "fsdp"),
+        *("eval_strategy", "save_strategy", "save_steps", "load_best_model_at_end", "data_seed"),
+    ),
+    "teacher": ("problem_type", "minus_one", "score_everything"),
+    "reset_head": ("gate_tolerance", "allow_regression"),
+    "max_bytes": ("r", "save_basis"),
+}
 # The options that neither change what a step computes, nor show in the tokenized data, may differ in a resumed run.
 _RESUMABLE_OPTIONS = re.compile(
     r"num_train_epochs|max_steps|model_name_or_path|tokenizer|adapter|bank.*|.*dataset.*|.*_column|max_.*_samples"
@@ -55,6 +70,7 @@ _RESUMABLE_OPTIONS = re.compile(
     r"|log.*|report_to|run_name|project|trackio.*|disable_tqdm|include_.*|skip_.*|debug|.*hub.*|use_cpu|local_rank"
     r"|dataloader_(?!drop_last).*|.*checkpoint.*|torch_.*|ddp_.*|fsdp.*|deepspeed.*|.*_config|trainer_options"
 )
+_TARGET_ROLES = {"label", "chosen", "rating", "document"}
 _PATH_OPTIONS = ("model_name_or_path", "adapter", "teacher", "output_dir")
 
 
@@ -67,11 +83,11 @@ class TrainOptions(ModelOptions, DataOptions, EncodingOptions):
         output_dir: Where the adapter goes.
         overwrite_output_dir: Replace an earlier run's output, once this run has succeeded.
         adapter: Continue from this adapter.
-        reset_head: Start from the R of --adapter, with a new last layer, to train a classifier for another task.
+        reset_head: Start from the R of `adapter=`, with a new last layer, to train a classifier for another task.
         teacher: Distil this LoRA or LoRA-XS adapter, from inputs with no targets.
         teacher_samples: How many completions a language model as teacher writes for each prompt.
         max_new_tokens: The longest of those completions.
-        bank: Train an adapter for each value of --adapter_column into this file or postgresql:// URL.
+        bank: Train an adapter for each value of `adapter_column=` into this file or postgresql:// URL.
         adapter_column: The column that names each row's adapter.
         pooled_dataset: Rows that every user may learn from. They train the adapter that new users start from.
         bank_dtype: The precision of a new bank.
@@ -79,15 +95,15 @@ class TrainOptions(ModelOptions, DataOptions, EncodingOptions):
         users_per_step: The most users of a language model that share a batch.
         users_per_commit: How many adapters are written to the bank at a time.
         max_bytes: Choose the rank and the bits so that the adapter's two files, or a bank's vector, fit in this size.
-        eval_dataset: Held-out data. An update that raises its loss by more than --gate_tolerance is not written.
+        eval_dataset: Held-out data. An update that raises its loss by more than `gate_tolerance=` is not written.
         gate_tolerance: The allowed increase of the held-out loss, as a fraction of it.
         allow_regression: Write an update even if it raises the held-out loss.
         allow_similar_names: Accept a new name that differs from another only in case, spaces or number format.
         allow_embedding_change: Replace an embedding adapter, whose stored embeddings must then be computed again.
         dataset_train_split: The split of a Hub dataset to train on.
         dataset_test_split: The split of a Hub dataset to evaluate on.
-        max_train_samples: Train on a random sample of this size. With --bank, for each user.
-        max_eval_samples: Evaluate on a random sample of this size. With --bank, for each user.
+        max_train_samples: Train on a random sample of this size. With `bank=`, for each user.
+        max_eval_samples: Evaluate on a random sample of this size. With `bank=`, for each user.
         problem_type: By default, integers and names are classes, other numbers scores, and lists several classes.
         pooling: A classifier's features. auto follows a sentence encoder's configuration, and is model elsewhere.
         chat: Send the plain prompts of preference data as user messages. By default, for a chat model or adapter.
@@ -137,11 +153,11 @@ class TrainOptions(ModelOptions, DataOptions, EncodingOptions):
     beta: float = 0.1
     r: int | None = None
     lora_alpha: float | None = None
-    lora_dropout: float = 0.0
+    lora_dropout: float | None = None
     base_dropout: bool = False
     target_modules: list[str] | str | None = None
     modules_to_save: list[str] | None = None
-    save_basis: bool = False
+    save_basis: bool | None = None
     num_train_epochs: float | None = None
     per_device_train_batch_size: int | None = None
     learning_rate: float | None = None
@@ -174,67 +190,77 @@ class TrainOptions(ModelOptions, DataOptions, EncodingOptions):
     def reject_options(self, names: Iterable[str], condition: str) -> None:
         """An option that would have no effect is an error."""
         if given := [name for name in names if self.is_given(name)]:
-            raise ValueError(f"--{given[0]} has no effect {condition}. Leave it out.")
+            raise ValueError(f"`{given[0]}=` has no effect {condition}. Leave it out.")
+
+    def check_unchanged(self, settings: Mapping[str, object], names: Iterable[str], location: object) -> None:
+        """A setting of an existing adapter or bank may be repeated, but cannot change."""
+        for name in filter(self.is_given, names):
+            given = getattr(self, name)
+            actual = settings.get(name) or ("model" if name == "pooling" else settings.get(name))
+            if (set(given) if isinstance(given, list) and isinstance(actual, set) else given) != actual:
+                raise ValueError(f"{location} was made with {name} {actual}, which cannot change. Leave `{name}=` out.")
 
     def validate_options(self) -> None:
         self.reject_options(_UNUSED_TRAINER_OPTIONS, "in loraxs train")
         if (self.bank is None) != (self.adapter_column is None):
-            raise ValueError("--bank and --adapter_column go together.")
-        if self.bank is None:
-            self.reject_options(_BANK_OPTIONS, "without --bank")
-        else:
-            self.reject_options(("reset_head",), "beside --bank")
-        if not self.adapter:
-            self.reject_options(("reset_head",), "without --adapter")
-        if not self.teacher:
-            self.reject_options(("teacher_samples", "max_new_tokens"), "without --teacher")
-        if self.eval_dataset is None:
-            self.reject_options(("gate_tolerance", "allow_regression"), "without --eval_dataset")
-        if not self.optim and not self.get_option("deepspeed"):
-            self.reject_options(_ADAMW_OPTIONS, "without --optim")
-        if self.reset_head:
-            self.reject_options(("gate_tolerance", "allow_regression"), "beside --reset_head")
-        if self.max_bytes is not None:
-            self.reject_options(("r", "save_basis"), "beside --max_bytes")
+            raise ValueError("`bank=` and `adapter_column=` go together.")
+        for required, names in _DEPENDENT_OPTIONS.items():
+            if not any(map(self.is_given, required)):
+                self.reject_options(names, f"without `{required[0]}=`")
+        for name in filter(self.is_given, _EXCLUDED_OPTIONS):
+            self.reject_options(_EXCLUDED_OPTIONS[name], f"beside `{name}=`")
+        if self.bank is not None and self.get_option("fp16"):
+            raise ValueError("`fp16=True` is not supported with `bank=`. Use `bf16=True`.")
         if not self.output_dir and self.bank is None:
-            raise ValueError("Pass --output_dir, or --bank and --adapter_column.")
+            raise ValueError("Pass `output_dir=`, or `bank=` and `adapter_column=`.")
         for name in (
             *("users_per_step", "users_per_commit", "teacher_samples", "max_new_tokens", "num_train_epochs", "beta"),
             *("per_device_train_batch_size", "max_train_samples", "max_eval_samples"),
         ):
             if (value := getattr(self, name)) is not None and not 0 < value < math.inf:
-                raise ValueError(f"--{name} must be above 0, not {value}.")
+                raise ValueError(f"`{name}=` must be above 0, not {value}.")
         if not self.gate_tolerance >= 0:
-            raise ValueError(f"--gate_tolerance must be at least 0, not {self.gate_tolerance}.")
+            raise ValueError(f"`gate_tolerance=` must be at least 0, not {self.gate_tolerance}.")
 
     @property
     def has_fixed_length(self) -> bool:
         return self.num_train_epochs is not None or self.get_option("max_steps") > 0
 
-    def is_rejected_by_gate(self, loss_before: float, loss_after: float) -> bool:
-        return not self.allow_regression and not loss_after <= (1 + self.gate_tolerance) * loss_before
+    @property
+    def is_sharded(self) -> bool:
+        is_launched = any(os.environ.get(f"ACCELERATE_USE_{name}") == "true" for name in ("FSDP", "DEEPSPEED"))
+        return is_launched or self.is_given("deepspeed") or bool(self.get_option("fsdp"))
 
-    def load_base_model(self, config: PeftConfig, **arguments: object) -> PreTrainedModel:
+    @property
+    def new_bank_dtype(self) -> str:
+        return self.bank_dtype or ("float16" if self.max_bytes is None else "int4")
+
+    def load_base_model(self, config: PeftConfig, device: torch.device | None = None) -> PreTrainedModel:
         """Without the loss scaler of `fp16`, gradients underflow in float16, so such weights are converted."""
-        base = super().load_base_model(config, **arguments)
+        base = super().load_base_model(config, device)
         has_scaler = self.get_option("fp16") or os.environ.get("ACCELERATE_MIXED_PRECISION") == "fp16"
         if base.dtype == torch.float16 and not (has_scaler or self.get_option("deepspeed")):
             dtype = torch.bfloat16 if has_fast_bfloat16(PartialState().device) else torch.float32
-            logger.info(f"The float16 weights are trained on as {dtype}. With --fp16, they stay in float16.")
+            logger.info(f"The float16 weights are trained on as {dtype}. With `fp16=True`, they stay in float16.")
             for tensor in (*base.parameters(), *base.buffers()):
                 if tensor.dtype == torch.float16:
                     tensor.data = tensor.data.to(dtype)
         return base
 
-    def load_table(
-        self,
-        dataset: DatasetSource,
-        is_held_out: bool = False,
-        inputs_for: Literal["generation", "classification"] | None = None,
-    ) -> Table:
-        split = self.dataset_test_split if is_held_out else self.dataset_train_split
-        limit = None if self.bank is not None else self.max_eval_samples if is_held_out else self.max_train_samples
-        return Table(self, dataset, split, limit, inputs_for, self.adapter_column)
+    def load_tables(
+        self, inputs_for: Literal["generation", "classification"] | None = None
+    ) -> tuple[Table, Table | None]:
+        """Return the training rows and the held-out rows. With a bank, each user's rows are sampled later."""
+        limits = (self.max_train_samples, self.max_eval_samples) if self.bank is None else (None, None)
+        table = Table(self, self.dataset, self.dataset_train_split, limits[0], inputs_for, self.adapter_column)
+        if self.eval_dataset is None:
+            return table, None
+        held_out = Table(self, self.eval_dataset, self.dataset_test_split, limits[1], None, self.adapter_column)
+        if inputs_for is None and table.roles & _TARGET_ROLES != held_out.roles & _TARGET_ROLES:
+            raise ValueError(
+                f"{held_out.source} has {sorted(held_out.roles)}, and {table.source} has {sorted(table.roles)}."
+            )
+        return table, held_out
 
     def build_training_arguments(self, output_dir: Path, **overrides: object) -> TrainingArguments:
         values = TRAINER_DEFAULTS | {"dataloader_pin_memory": torch.cuda.is_available()} | self.trainer_options
@@ -255,13 +281,8 @@ class TrainOptions(ModelOptions, DataOptions, EncodingOptions):
         )
         plain = {}
         for name, value in values.items():
-            value = (
-                os.fspath(value)
-                if isinstance(value, os.PathLike)
-                else value.value
-                if isinstance(value, Enum)
-                else value
-            )
+            if isinstance(value, os.PathLike | Enum):
+                value = value.value if isinstance(value, Enum) else os.fspath(value)
             is_data = name.endswith("dataset") and not isinstance(value, str | None)
             if isinstance(value, None | str | int | float | list | dict) and not is_data:
                 plain[name] = value

@@ -3,28 +3,34 @@
 import math
 import weakref
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from dataclasses import replace
+from functools import cached_property
 from itertools import islice
 
 import torch
 from torch import Tensor, nn
 from torch.utils.data import Dataset
-from transformers import EvalPrediction, Trainer, TrainerCallback, TrainerControl, TrainerState, TrainingArguments
+from transformers import PreTrainedModel, Trainer, TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
+from ..compat.torch_internals import has_fast_bfloat16
 from ..compat.weights import to_full_tensor
-from ..data.store import Example
-from ..inference.padding import Batch
-from ..inference.tasks import Metrics, Task
+from ..data.rows import Example
+from ..inference.loading import is_placed
 from ..layers import get_adapted_layers
 from ..layers.heads import get_module_wrappers
+from ..tasks.base import Task
+from ..tasks.batching import Batch
+from .options import TrainOptions
 
 MAX_R_VALUE = 1e3  # an update of a thousand times the weight's top singular values
+_MIN_HIDDEN_SIZE = 256  # below it, the time of a product is mostly its call
 
 
 class DivergenceError(ValueError):
     def __init__(self, symptom: str) -> None:
         super().__init__(
-            f"Training diverged: {symptom}. Nothing was saved. Lower --learning_rate, or look for bad rows."
+            f"Training diverged: {symptom}. Nothing was saved. Lower `learning_rate=`, or look for bad rows."
         )
 
 
@@ -38,7 +44,15 @@ class AdapterTrainer(Trainer):
         train_dataset: Dataset[Example],
         eval_dataset: Dataset[Example] | None = None,
     ) -> None:
-        self.task, self.guard = task, DivergenceGuard(self, has_bounded_loss=task.has_bounded_loss)
+        # NEFTune's magnitude depends on the width of the batch.
+        needs_whole_batch = args.torch_compile or args.deepspeed or args.fsdp or args.neftune_noise_alpha
+        self.task = replace(
+            task,
+            label_smoothing=args.label_smoothing_factor,
+            allows_several_passes=args.world_size == 1 and not needs_whole_batch,
+            allows_packing=args.n_gpu <= 1 and not (needs_whole_batch or args.parallelism_config),
+        )
+        self.guard = DivergenceGuard(self, has_bounded_loss=task.has_bounded_loss)
         super().__init__(
             task.model,
             args,
@@ -46,17 +60,10 @@ class AdapterTrainer(Trainer):
             train_dataset=train_dataset,
             eval_dataset=eval_dataset,
             processing_class=task.tokenizer,
-            compute_metrics=self._compute_task_metrics,
+            compute_metrics=lambda prediction: task.compute_metrics(torch.as_tensor(prediction.predictions)),
             callbacks=[self.guard],
         )
         self.loss_is_scaled_for_ga = True
-        task.label_smoothing = args.label_smoothing_factor
-        task.allows_several_passes = args.world_size == 1 and not (args.torch_compile or args.deepspeed or args.fsdp)
-        task.allows_packing &= args.n_gpu <= 1 and not (
-            args.torch_compile or args.deepspeed or args.fsdp or args.parallelism_config
-        )
-        if args.neftune_noise_alpha:  # its magnitude depends on the width of the batch
-            task.allows_packing = task.allows_several_passes = False
 
     def compute_loss_context_manager(self) -> AbstractContextManager[object]:
         """A float32 head on a bf16 body runs only under autocast."""
@@ -68,7 +75,9 @@ class AdapterTrainer(Trainer):
         self, epoch_iterator: Iterator[Batch], num_batches: int, device: torch.device
     ) -> tuple[list[Batch], Tensor]:
         batches = list(islice(epoch_iterator, num_batches))
-        count = sum((self.task.count_targets(batch).to(device) for batch in batches), torch.zeros((), device=device))
+        count = sum(
+            (self.task.count_targets(batch).sum().to(device) for batch in batches), torch.zeros((), device=device)
+        )
         return batches, self.accelerator.reduce(count, "mean")
 
     def training_step(self, model: nn.Module, inputs: Batch, num_items_in_batch: Tensor | None = None) -> Tensor:
@@ -80,11 +89,11 @@ class AdapterTrainer(Trainer):
     def compute_loss(
         self, model: nn.Module, inputs: Batch, return_outputs: bool = False, num_items_in_batch: Tensor | None = None
     ) -> Tensor:
-        count = self.task.count_targets(inputs) if num_items_in_batch is None else num_items_in_batch
+        count = self.task.count_targets(inputs).sum() if num_items_in_batch is None else num_items_in_batch
         return self.compute_summed_loss(model, inputs) / count
 
     def compute_summed_loss(self, model: nn.Module, batch: Batch) -> Tensor:
-        return self.task.compute_loss(model, batch)
+        return self.task.compute_example_losses(model, batch).sum()
 
     @torch.no_grad()
     def prediction_step(self, model: nn.Module, inputs: Batch, *_: object, **__: object) -> tuple[None, Tensor, Tensor]:
@@ -92,9 +101,6 @@ class AdapterTrainer(Trainer):
         with self.compute_loss_context_manager():
             scores = self.task.score_batch(model, {key: x.to(self.args.device) for key, x in inputs.items()})
         return None, scores, scores[:, 0]
-
-    def _compute_task_metrics(self, prediction: EvalPrediction) -> Metrics:
-        return self.task.compute_metrics(torch.as_tensor(prediction.predictions))
 
 
 class DivergenceGuard(TrainerCallback):
@@ -121,3 +127,35 @@ class DivergenceGuard(TrainerCallback):
             raise DivergenceError("the loss or R is NaN or extremely large")
         if control.should_training_stop and self.has_bounded_loss and recent > 2 * first + 2:
             raise DivergenceError(f"the loss rose from {first:.3g} to {recent:.3g}")
+
+
+class TrainingPrecision:
+    """Frozen weights in bf16 during the steps, where the device is faster in it and the user has chosen no precision.
+
+    The float32 weights are restored after each use, so that bases, features and held-out results stay exact.
+    """
+
+    def __init__(self, root: PreTrainedModel, args: TrainingArguments, options: TrainOptions) -> None:
+        is_chosen = options.dtype or args.fp16 or args.bf16 or options.is_sharded or is_placed(root) or args.n_gpu > 1
+        is_wide = getattr(root.config.get_text_config(), "hidden_size", 0) >= _MIN_HIDDEN_SIZE
+        uses_bfloat16 = not is_chosen and root.dtype == torch.float32 and is_wide and has_fast_bfloat16(args.device)
+        self._parameters = [
+            parameter
+            for name, parameter in root.named_parameters()
+            if uses_bfloat16
+            and parameter.dtype == torch.float32
+            and "loraxs_R" not in name
+            and "modules_to_save" not in name
+        ]
+
+    @cached_property
+    def _copies(self) -> list[Tensor]:
+        return [parameter.data.bfloat16() for parameter in self._parameters]
+
+    @contextmanager
+    def activate(self) -> Iterator[None]:
+        with ExitStack() as stack:
+            for parameter, rounded in zip(self._parameters, self._copies, strict=True):
+                stack.callback(setattr, parameter, "data", parameter.data)
+                parameter.data = rounded
+            yield

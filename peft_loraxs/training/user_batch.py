@@ -1,16 +1,29 @@
-"""The adapters being trained together, and an optimizer in which no user affects another."""
+"""Several users in each batch: their adapters, an optimizer in which none affects another, and `users_per_step`."""
 
-from collections.abc import Callable, Mapping, Sequence
-from itertools import groupby
-from typing import Any
+import itertools
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from itertools import batched, groupby, islice, zip_longest
+from typing import Any, cast
 
 import torch
 from torch import Tensor
+from transformers import TrainingArguments, get_scheduler
 
-from ..checkpoint.vector_type import AdapterVector, Head, VectorMetadata, attach_metadata, to_plain_tensor
+from ..checkpoint.vectors import AdapterVector, Head, VectorMetadata, attach_metadata, to_plain_tensor
+from ..data.rows import Example
 from ..layers import LayerAdapter
-from ..optim import soap, steps
+from ..layers.heads import get_module_wrappers
+from ..layers.layer import LoraXSLayer
+from ..layers.route import Route
+from ..mixed_batch.architectures import supports_one_pass
+from ..optim import steps
 from ..optim.rates import derive_rates
+from ..tasks.base import Task
+from ..tasks.generation import has_router_loss
+from .trainer import MAX_R_VALUE
+from .update import Objective, UpdateSettings
 
 
 class UserBatch:
@@ -105,7 +118,7 @@ class UserBatchOptimizer(torch.optim.Optimizer):
             updates.append(
                 [steps.ParameterUpdate(part, part_grad, self.state[part], rate) for part, part_grad, rate in parts]
             )
-        steps.apply_soap_step([update for user_updates in updates for update in user_updates[:-1]], soap.BETAS, decay)
+        steps.apply_soap_step([update for user_updates in updates for update in user_updates[:-1]], steps.BETAS, decay)
         if self.users.head_keys:
             steps.apply_adam_step([user_updates[-1] for user_updates in updates], steps.ADAM_BETAS, decay)
 
@@ -120,3 +133,101 @@ class UserBatchOptimizer(torch.optim.Optimizer):
         is_finite, has_labels = torch.stack([norms.isfinite(), counts > 0]).tolist()
         self.users.failed_rows.update(row for row, finite in zip(rows, is_finite, strict=True) if not finite)
         return {row: means[i] for i, row in enumerate(rows) if is_finite[i] and has_labels[i]}
+
+
+def can_train_jointly(task: Task, settings: UpdateSettings) -> bool:
+    """Noise, a router loss and LongRoPE depend on the entire batch, and so would depend on the other users."""
+    args = settings.args
+    has_noise = settings.options.base_dropout or task.model.active_peft_config.lora_dropout or args.neftune_noise_alpha
+    needs_trainer = settings.options.optim or args.torch_compile or getattr(args, "activation_checkpointing", False)
+    has_default_order = args.train_sampling_strategy == "random" and not args.dataloader_drop_last
+    if has_noise or needs_trainer or not has_default_order or settings.objective_class is not Objective:
+        return False
+    has_frozen_head = not (get_module_wrappers(task.root) or isinstance(task.root.get_output_embeddings(), LoraXSLayer))
+    return (
+        task.root.can_generate() and has_frozen_head and supports_one_pass(task.root) and not has_router_loss(task.root)
+    )
+
+
+def train_jointly(objectives: Mapping[str, Objective]) -> dict[str, AdapterVector]:
+    """Return the trained vector of each user who did not diverge. It equals that of `update_adapter`, to rounding."""
+    first = next(iter(objectives.values()))
+    args = first.settings.args
+    task = replace(first.task, label_smoothing=args.label_smoothing_factor)
+    adapters = task.model.base_model.adapter_source.adapters
+    users = UserBatch({name: cast(AdapterVector, x.start.vector) for name, x in objectives.items()}, [], args.device)
+    rate = first.options.learning_rate
+    if rate is None:
+        rate = derive_rates(adapters)[0] * first.settings.rate_factor
+    optimizer = UserBatchOptimizer(
+        users, adapters, rate, [0.0] * len(objectives), args.weight_decay, args.max_grad_norm
+    )
+    optimizer.schedules = [_compute_schedule(args, _count_steps(objective)) for objective in objectives.values()]
+    task.model.train()
+    with first.settings.precision.activate():
+        for batches in zip_longest(*map(_iter_batches, objectives.values())):
+            _accumulate_gradients(
+                task, optimizer, {row: batch for row, batch in enumerate(batches) if batch}, args.bf16
+            )
+            optimizer.step()
+    vectors = {name: users.get_vector(name).cpu() for name, row in users.rows.items() if row not in users.failed_rows}
+    return {name: vector for name, vector in vectors.items() if vector.abs().max() < MAX_R_VALUE}
+
+
+def _accumulate_gradients(
+    task: Task, optimizer: UserBatchOptimizer, batches: dict[int, list[Example]], bf16: bool
+) -> None:
+    """`batches` has the examples of each user's row in the optimizer. Each is filled up with examples that have no target."""
+    size = max(map(len, batches.values()))
+    examples = []
+    for own in batches.values():
+        examples += own + [own[0] | {"labels": [-100] * len(own[0]["labels"])}] * (size - len(own))
+    task = replace(task, user_count=len(batches))
+    batch = task.build_batch(examples)
+    values = optimizer.users.values[list(batches)].requires_grad_()
+    route = Route(len(batches))
+    task.model.base_model.adapter_source.add_matrices(route, range(len(batches)), values)
+    with route.activate(), task.prepare_step(batch), torch.autocast(values.device.type, torch.bfloat16, enabled=bf16):
+        loss = task.compute_example_losses(task.model, batch).sum()
+    (gradients,) = torch.autograd.grad(loss, values)
+    optimizer.accumulate_gradients(list(batches), gradients, task.count_targets(batch).view(len(batches), -1).sum(1))
+
+
+def _count_steps(objective: Objective) -> int:
+    args = objective.settings.args
+    steps_per_epoch = math.ceil(len(objective.examples) / (args.train_batch_size * args.gradient_accumulation_steps))
+    return (
+        args.max_steps
+        if args.max_steps > 0
+        else math.ceil(objective.count_epochs(len(objective.examples)) * steps_per_epoch)
+    )
+
+
+def _iter_batches(objective: Objective) -> Iterator[list[Example]]:
+    """Yield the examples of each step, in the order of Trainer's sampler."""
+    args = objective.settings.args
+    generators = (torch.Generator().manual_seed(objective.settings.seed + epoch) for epoch in itertools.count())
+    orders = (torch.randperm(len(objective.examples), generator=generator).tolist() for generator in generators)
+    steps = (
+        indices
+        for order in orders
+        for indices in batched(order, args.train_batch_size * args.gradient_accumulation_steps)
+    )
+    return ([objective.examples[index] for index in indices] for indices in islice(steps, _count_steps(objective)))
+
+
+def _compute_schedule(args: TrainingArguments, step_count: int) -> list[float]:
+    """Return the factor of the learning rate at each step."""
+    optimizer, factors = torch.optim.SGD([torch.zeros(1)], lr=1.0), []
+    scheduler = get_scheduler(
+        args.lr_scheduler_type,
+        optimizer,
+        args.get_warmup_steps(step_count),
+        step_count,
+        cast(dict, args.lr_scheduler_kwargs),
+    )
+    for _ in range(step_count):
+        factors.append(scheduler.get_last_lr()[0])
+        optimizer.step()
+        scheduler.step()
+    return factors

@@ -10,20 +10,18 @@ from peft.utils.integrations import remove_torch_wrapper_names
 from peft.utils.quantization_utils import get_quantization_kwargs
 from torch import Tensor, nn
 
-from ..checkpoint import loading, model_state, readiness, saving, task_settings
+from ..checkpoint import loading, model_state, readiness, saving
 from ..checkpoint.undo import rollback_on_error
-from ..compat.call_state import set_call_state
-from ..compat.patches import require_hooks
-from ..compat.registration import PREFIX
+from ..compat.patches import PREFIX, require_hooks
 from ..compat.torch_internals import get_direct_parameters, remove_forward_pre_hook, set_float32_lock
 from ..compat.weights import get_quantization_backend
 from ..config import LoraXSConfig
 from ..layers import LoraXSExperts, LoraXSLayer, LoraXSLinear, get_adapted_layers
-from ..layers.heads import find_untrained_heads
-from ..layers.pooling import configure_heads, reject_pooled_head, restore_identity_parameters
+from ..layers.heads import configure_heads, find_untrained_heads, reject_pooled_head, restore_identity_parameters
+from ..layers.route import set_call_state
 from ..mixed_batch import calls
 from ..mixed_batch.head_routing import route_heads, watch_token_states
-from ..mixed_batch.planning import AdapterSource
+from ..mixed_batch.planning import VectorSource
 from ..optim.rates import watch_learning_rate
 from . import combining, targets
 
@@ -37,7 +35,7 @@ class LoraXSModel(BaseTuner):
     peft_config: dict[str, LoraXSConfig]
     targeted_module_names: list[str]
     targeted_parameter_names: list[str]
-    adapter_source: AdapterSource | None = None
+    adapter_source: VectorSource | None = None
 
     def __init__(self, *args: object, **kwargs: object) -> None:
         require_hooks()
@@ -58,9 +56,9 @@ class LoraXSModel(BaseTuner):
             configure_heads(model, adapter_name, config)
             watch_token_states(model, config)
             if not change.is_load:
-                task_settings.fit_new_head(model, config, adapter_name)
+                model_state.fit_new_head(model, config, adapter_name)
             if adapter_name in self.active_adapters:
-                task_settings.apply_settings(model, config)
+                model_state.apply_settings(model, config)
             if not change.is_load:
                 readiness.finish_change(model, adapter_name)
             else:  # the file will say what the bases are
@@ -73,7 +71,7 @@ class LoraXSModel(BaseTuner):
         is_switch = [adapter_name] != self.active_adapters and adapter_name != self.active_adapters
         super().set_adapter(adapter_name, *args, **kwargs)
         for name in self.active_adapters if is_switch else ():
-            task_settings.apply_settings(self.model, self.peft_config[name])
+            model_state.apply_settings(self.model, self.peft_config[name])
 
     def _prepare_adapter_config(self, peft_config: LoraXSConfig, model_config: dict[str, Any]) -> LoraXSConfig:
         if peft_config.target_modules is None:
@@ -185,9 +183,9 @@ class LoraXSModel(BaseTuner):
             reject_pooled_head(self.peft_config[name], "merge_and_unload")
         self._check_merge(adapter_names, safe_merge, allow_lossy)
         for name in adapter_names or ():
-            task_settings.apply_settings(self.model, self.peft_config[name])
+            model_state.apply_settings(self.model, self.peft_config[name])
         return _release_model(
-            super().merge_and_unload(progressbar, adapter_names=adapter_names), task_settings.TASK_SETTINGS
+            super().merge_and_unload(progressbar, adapter_names=adapter_names), model_state.TASK_SETTINGS
         )
 
     def unload(self) -> nn.Module:

@@ -13,7 +13,7 @@ from transformers import (
 )
 
 from peft_loraxs import AdapterBank, BankError, BankTrainer, create_optimizer, get_adapter_vector, set_adapter_vector
-from peft_loraxs.inference import padding
+from peft_loraxs.tasks import batching
 
 from ..helpers import (
     DEVICE,
@@ -243,8 +243,8 @@ def test_taking_the_padding_out_changes_no_result(tmp_path, monkeypatch, kind):
     rows[0]["attention_mask"][-1] = 0
     start, banks = 0.05 * torch.randn_like(get_adapter_vector(build_adapted(kind, torch.float64, **RANKS))), []
     for cost, parts in ((10**6, 1), (0, 3)):
-        monkeypatch.setattr(padding, "_CPU_PASS_COST", cost)
-        monkeypatch.setattr(padding, "_ACCELERATOR_PASS_COST", cost)
-        assert len(list(padding.split_by_length(default_data_collator(rows[1:4])))) == parts
+        monkeypatch.setattr(batching, "_CPU_PASS_COST", cost)
+        monkeypatch.setattr(batching, "_ACCELERATOR_PASS_COST", cost)
+        assert len(list(batching.split_by_length(default_data_collator(rows[1:4])))) == parts
         banks.append(train_jointly(tmp_path, rows, kind, start_from=start).bank)
     assert max(compute_error(banks[0][name] - start.cpu(), banks[1][name] - start.cpu()) for name in set(ORDER)) < 1e-3

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from peft_loraxs import AdapterBank
-from peft_loraxs.training.objectives import Objective
+from peft_loraxs.training.update import Objective
 
 from ..helpers import ROOT, compute_error, run_python, save_base, write_jsonl
 
@@ -106,11 +106,11 @@ def test_a_killed_run_resumes_where_it_stopped(loraxs, tmp_path):
     arguments, seeds = (*build_flags(tmp_path, "llama", build_chats()), "--users_per_commit", 1), []
     train_examples = Objective.train_examples
 
-    def interrupt_third_user(objective, run):
-        seeds.append(run.seed)
+    def interrupt_third_user(objective):
+        seeds.append(objective.settings.seed)
         if len(seeds) == 3:
             raise KeyboardInterrupt
-        train_examples(objective, run)
+        train_examples(objective)
 
     with patch.object(Objective, "train_examples", interrupt_third_user):
         with pytest.raises(SystemExit, match="interrupted"):
@@ -139,7 +139,7 @@ def test_two_ranks_split_the_users(tmp_path):
     assert printed.count('{"users": 4,') == 2
 
 
-def test_upkeep(loraxs, tmp_path):
+def test_bank_actions_export_import_join_and_delete(loraxs, tmp_path):
     loraxs(*build_flags(tmp_path, "llama", build_chats()), "--max_steps", 2)
     bank, copy = tmp_path / "bank", tmp_path / "copy"
     loraxs("bank", "backup", bank, copy)

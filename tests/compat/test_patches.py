@@ -53,7 +53,7 @@ def test_a_hook_that_is_gone_is_named(monkeypatch, owner, hook):
     ids=range(6),
 )
 def test_a_config_that_would_hang_the_load_is_rejected(tmp_path, monkeypatch, field, value):
-    monkeypatch.setattr("peft_loraxs.patterns._SECONDS_TO_MATCH", 0.5)
+    monkeypatch.setattr("peft_loraxs.config._SECONDS_TO_MATCH", 0.5)
     build_adapted().save_pretrained(tmp_path)
     path = tmp_path / "adapter_config.json"
     path.write_text(json.dumps(json.loads(path.read_text()) | {field: value}))

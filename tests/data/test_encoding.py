@@ -7,7 +7,8 @@ import pytest
 import trl
 
 from peft_loraxs.data.columns import DataOptions, Table
-from peft_loraxs.inference.tasks import CausalTask, EncodingOptions
+from peft_loraxs.tasks.base import EncodingOptions
+from peft_loraxs.tasks.language import CausalTask
 
 from ..helpers import build_adapted, build_tokenizer, write_jsonl
 
@@ -106,9 +107,9 @@ def test_rows_are_truncated_or_dropped_only_on_request(tmp_path, caplog):
         examples = format_example(tmp_path, [short] * 8 + [truncated, dropped], max_length=10, allow_dropped_rows=True)
     assert examples[8:] == ["xxxxxxxx⟦ab⟧"]
     assert "10 rows, the longest of 25 tokens, 1 truncated, 1 dropped" in caplog.text
-    with pytest.raises(ValueError, match="1 of 501 rows lose their entire completion.*--allow_dropped_rows"):
+    with pytest.raises(ValueError, match="1 of 501 rows lose their entire completion.*`allow_dropped_rows="):
         format_example(tmp_path, [short] * 500 + [dropped], max_length=10)
-    with pytest.raises(ValueError, match="line 1, has 302 tokens.*--max_length"):
+    with pytest.raises(ValueError, match="line 1, has 302 tokens.*`max_length="):
         format_example(tmp_path, [{"prompt": "x", "completion": "y" * 300}])
 
 

@@ -58,7 +58,7 @@ def test_a_pair_with_a_low_score_is_rejected(fields):
 @pytest.mark.parametrize("row", [{"messages": [QUESTION, REPLY]}, {"instruction": "q", "output": "a"}])
 def test_a_negative_rating_is_never_a_good_example(row):
     assert read_rows([row | {"kto_tag": False}])[0]["rating"] is False
-    with pytest.raises(ValueError, match="--label_column feedback"):
+    with pytest.raises(ValueError, match="label_column='feedback'"):
         read_rows([row | {"feedback": "down"}])
     assert read_rows([row | {"feedback": "down"}], label_column="feedback")[0]["rating"] is False
 

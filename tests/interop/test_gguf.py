@@ -11,7 +11,7 @@ import torch
 import transformers as hf
 from peft import get_peft_model
 
-from peft_loraxs.interop.gguf_lora import export_gguf
+from peft_loraxs.interop.exports import export_gguf
 
 from ..helpers import TEXT, build_adapted, build_config, build_inputs, compute_error
 from ..serving.servers import find_free_port, wait_until_healthy

@@ -7,7 +7,7 @@ import transformers
 from peft import get_peft_model
 
 from peft_loraxs import LoraXSConfig, create_optimizer, get_adapter_vector
-from peft_loraxs.optim import soap
+from peft_loraxs.optim import steps
 
 from ..helpers import TEXT, build_adapted, build_inputs, compute_deltas, compute_error, get_layers
 
@@ -32,8 +32,8 @@ def run_plain_soap(grads, beta1, beta2):
 
 
 def test_the_batch_matches_one_matrix_at_a_time():
-    grads, moments = torch.randn(25, 3, 5, 5, dtype=torch.float64), torch.zeros(soap.MOMENTS, 3, 5, 5).double()
-    ours = torch.stack([soap.compute_direction(g, moments, [t] * 3, (0.9, 0.99)) for t, g in enumerate(grads, 1)])
+    grads, moments = torch.randn(25, 3, 5, 5, dtype=torch.float64), torch.zeros(steps.MOMENTS, 3, 5, 5).double()
+    ours = torch.stack([steps.compute_direction(g, moments, [t] * 3, (0.9, 0.99)) for t, g in enumerate(grads, 1)])
     for index in range(3):
         expected = torch.tensor(np.array(list(run_plain_soap(grads[:, index].numpy(), 0.9, 0.99))))
         assert compute_error(ours[:, index], expected) < 1e-5

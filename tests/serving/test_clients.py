@@ -15,7 +15,7 @@ from langchain_openai import ChatOpenAI
 from peft import get_peft_model
 
 from peft_loraxs.serving.app import create_app
-from peft_loraxs.serving.engines.base import EngineOutput, Token
+from peft_loraxs.serving.engines import EngineOutput, Token
 from peft_loraxs.serving.engines.transformers_engine import TransformersEngine
 
 from ..helpers import build_base, build_config, build_tokenizer, find_free_port, load_base

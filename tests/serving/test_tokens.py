@@ -9,7 +9,7 @@ import transformers as hf
 from llguidance import LLMatcher
 
 from peft_loraxs.serving.detokenizer import Detokenizer, Vocabulary, create_grammar_tokenizer
-from peft_loraxs.serving.engines.base import Sampling, SequenceRequest
+from peft_loraxs.serving.engines import Sampling, SequenceRequest
 from peft_loraxs.serving.engines.sampling import SamplerState, sample_tokens
 
 

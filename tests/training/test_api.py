@@ -51,8 +51,9 @@ def test_hub_kernels_are_enabled_only_with_trust_remote_code(tmp_path, llama_dir
 
 def test_an_update_accepts_the_settings_of_its_adapter_and_rejects_others(tmp_path, llama_dir):
     settings = {"r": 4, "lora_alpha": 8, "target_modules": ["v_proj", "q_proj"], "max_steps": 1}
+    settings["lora_dropout"] = 0.1
     train_adapter(llama_dir, ROWS, tmp_path / "first", **settings)
     assert train_adapter(llama_dir, ROWS, tmp_path / "second", adapter=tmp_path / "first", **settings).is_written
-    for name, value in {"r": 5, "lora_alpha": 4, "target_modules": ["q_proj"]}.items():
-        with pytest.raises(ValueError, match=f"--{name} has no effect beside --adapter"):
+    for name, value in {"r": 5, "lora_alpha": 4, "target_modules": ["q_proj"], "lora_dropout": 0.0}.items():
+        with pytest.raises(ValueError, match=f"made with {name} .* cannot change"):
             train_adapter(llama_dir, ROWS, tmp_path / "third", adapter=tmp_path / "first", **settings | {name: value})

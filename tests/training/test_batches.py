@@ -6,9 +6,10 @@ from peft import get_peft_model
 from transformers import Trainer
 
 from peft_loraxs import get_adapter_vector
-from peft_loraxs.inference import Predictor, chunked_loss, padding
-from peft_loraxs.inference.tasks import EncodingOptions, create_task
-from peft_loraxs.training import precision, train_adapter
+from peft_loraxs.inference import Predictor
+from peft_loraxs.tasks import batching, create_task, packed_rows
+from peft_loraxs.tasks.base import EncodingOptions
+from peft_loraxs.training import train_adapter, trainer
 
 from ..helpers import build_adapted, build_base, build_config, build_tokenizer, build_training_args, compute_error
 from ..mixed_batch.tiny_architectures import build_tiny_model
@@ -31,7 +32,7 @@ def build_examples(prefix_length):
 
 @pytest.mark.parametrize("model_type", DECODERS)
 def test_packed_rows_a_shared_prefix_and_chunked_logits(model_type, monkeypatch):
-    monkeypatch.setattr(chunked_loss, "_CPU_LOGITS", 500)
+    monkeypatch.setattr(packed_rows, "_CPU_LOGITS", 500)
     model = get_peft_model(build_tiny_model(model_type), build_config(target_parameters=[])).eval()
     task = create_task(model, build_tokenizer(), EncodingOptions())
     for prefix_length in (0, 17):
@@ -40,17 +41,17 @@ def test_packed_rows_a_shared_prefix_and_chunked_logits(model_type, monkeypatch)
         expected = torch.nn.functional.cross_entropy(logits[:, :-1].mT, batch["labels"][:, 1:], reduction="sum")
         expected_gradient = compute_gradient(model, expected)
         with task.prepare_step(batch):
-            loss = task.compute_loss(model, batch)
+            loss = task.compute_example_losses(model, batch).sum()
             assert compute_error(compute_gradient(model, loss), expected_gradient) < 1e-3
         assert loss.item() == pytest.approx(expected.item(), rel=1e-5)
 
 
 def test_a_classifiers_batch_split_by_length(monkeypatch):
-    monkeypatch.setattr(padding, "_CPU_PASS_COST", 0)
+    monkeypatch.setattr(batching, "_CPU_PASS_COST", 0)
     task = create_task(model := build_adapted("roberta").cpu(), build_tokenizer(), EncodingOptions())
     batch = task.collate_examples([example | {"labels": i % 3} for i, example in enumerate(build_examples(0))])
-    assert len(list(padding.split_by_length(batch))) == 4
-    expected, loss = 4 * model(**batch).loss, task.compute_loss(model, batch)
+    assert len(list(batching.split_by_length(batch))) == 4
+    expected, loss = 4 * model(**batch).loss, task.compute_example_losses(model, batch).sum()
     assert loss.item() == pytest.approx(expected.item(), rel=1e-5)
     assert compute_error(compute_gradient(model, loss), compute_gradient(model, expected)) < 1e-4
 
@@ -58,8 +59,8 @@ def test_a_classifiers_batch_split_by_length(monkeypatch):
 def test_bfloat16_weights_reach_the_same_loss_and_leave_the_base_exact(tmp_path, llama_dir, monkeypatch):
     rows = [{"prompt": f"{index}+1=", "completion": str(index + 1)} for index in range(16)]
     exact = train_adapter(llama_dir, rows, tmp_path / "exact", eval_dataset=rows)
-    monkeypatch.setattr(precision, "_MIN_HIDDEN_SIZE", 0)
-    monkeypatch.setattr(precision, "has_fast_bfloat16", lambda _: True)
+    monkeypatch.setattr(trainer, "_MIN_HIDDEN_SIZE", 0)
+    monkeypatch.setattr(trainer, "has_fast_bfloat16", lambda _: True)
     rounded = train_adapter(llama_dir, rows, tmp_path / "rounded", eval_dataset=rows)
     assert 0 < abs(rounded.metrics["eval_loss"] / exact.metrics["eval_loss"] - 1) < 0.01
     assert torch.equal(rounded.model.lm_head.weight, exact.model.lm_head.weight)

@@ -85,10 +85,10 @@ def test_reset_head_keeps_r_and_fits_a_last_layer_for_the_new_labels(tmp_path, e
 
 @pytest.mark.parametrize(
     ("options", "condition"),
-    [({}, "without --adapter"), ({"adapter": "a", "bank": "b", "adapter_column": "user"}, "beside --bank")],
+    [({}, "without `adapter=`"), ({"adapter": "a", "bank": "b", "adapter_column": "user"}, "beside `bank=`")],
 )
 def test_reset_head_is_rejected_where_it_has_no_effect(tmp_path, encoder, options, condition):
-    with pytest.raises(ValueError, match=f"--reset_head has no effect {condition}"):
+    with pytest.raises(ValueError, match=f"`reset_head=` has no effect {condition}"):
         train_adapter(encoder, build_rows(["low", "high"], 2), tmp_path, reset_head=True, **options)
 
 
@@ -117,7 +117,7 @@ def test_an_adapter_with_pooling_means_the_same_through_every_loader(tmp_path, e
     probabilities = torch.tensor([[item["probabilities"][name] for name in bank.labels("ann")] for item in served])
     assert compute_error(probabilities, expected.softmax(1)) < 1e-4
     for operation in (lambda: export_lora(model, tmp_path / "lora"), model.merge_and_unload):
-        with pytest.raises(ValueError, match="--pooling model"):
+        with pytest.raises(ValueError, match="pooling='model'"):
             operation()
 
 

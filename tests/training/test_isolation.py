@@ -3,6 +3,7 @@
 import random
 import string
 import tempfile
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -43,6 +44,25 @@ def test_an_entry_is_the_same_whoever_else_is_in_the_file(tmp_path, kind, users_
     assert entries[0].labels == entries[1].labels
     if kind == "class":
         torch.testing.assert_close(entries[0].head["tensors"], entries[1].head["tensors"])
+
+
+@pytest.mark.parametrize("kind", ["llama", "gpt2", "t5", "mixtral"])
+def test_joint_training_gives_the_entries_of_training_one_user_at_a_time(tmp_path, kind):
+    rows = [
+        row for name, count in {"ann": 7, "mia": 5, "zoe": 1}.items() for row in build_rows("completion", name, count)
+    ]
+    rows = [row | {"prompt": "a prefix that all rows share " + row["prompt"]} for row in rows]
+    base = save_base(kind, tmp_path / "base")
+    options = OPTIONS | {
+        "weight_decay": 0.1,
+        "label_smoothing_factor": 0.1 * (kind == "gpt2"),
+        "gradient_accumulation_steps": 2,
+    }
+    train_bank(base, rows, tmp_path / "alone", "user", **options)
+    with patch.object(hf.Trainer, "train", side_effect=AssertionError):
+        train_bank(base, rows, tmp_path / "joint", "user", users_per_step=3, **options)
+    for name, expected in AdapterBank.open(tmp_path / "alone").items():
+        assert compute_error(AdapterBank.open(tmp_path / "joint")[name], expected) < 0.02
 
 
 def test_another_users_labels_change_neither_spelling_nor_minus_one(tmp_path):

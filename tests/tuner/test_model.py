@@ -9,7 +9,7 @@ from peft import LoraConfig, PeftType, get_peft_model
 from torch import nn
 
 from peft_loraxs import LoraXSConfig, LoraXSModel, get_adapter_vector, set_adapter_vector
-from peft_loraxs.compat.registration import register_method
+from peft_loraxs.compat.patches import register_method
 
 from ..helpers import (
     DEVICE,

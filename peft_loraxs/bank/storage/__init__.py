@@ -4,7 +4,7 @@ import os
 import re
 from pathlib import Path
 
-from ...passwords import reject_password
+from ...files.directories import reject_password
 from .protocol import BankError, Storage
 from .sqlite import SqliteStorage
 

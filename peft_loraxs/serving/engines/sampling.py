@@ -8,7 +8,7 @@ import llguidance
 import torch
 from torch import Tensor
 
-from .base import GrammarError, SequenceRequest, Token
+from . import GrammarError, SequenceRequest, Token
 
 _MIN_TEMPERATURE = 1e-5
 _MIN_LOGPROB = -9999.0

@@ -16,15 +16,14 @@ from torch import Tensor
 from transformers import LogitsProcessorList, StoppingCriteriaList
 
 from ...compat.attention import AttentionLayout, supports_attention_layout, use_attention_layout
-from ...compat.call_state import set_call_state
-from ...inference.predictor import Predictor, snapshot_vectors
-from ...inference.tasks import GenerationTask
+from ...inference.predictor import Predictor
 from ...layers import LoraXSLayer, get_adapted_layers
-from ...layers.route import Route
+from ...layers.route import Route, set_call_state
 from ...mixed_batch.architectures import supports_one_pass
-from ...mixed_batch.planning import BASE, Plan
+from ...mixed_batch.planning import Plan
+from ...tasks.generation import GenerationTask, get_inference_arguments
 from ..detokenizer import create_grammar_tokenizer
-from .base import EngineOutput, GrammarError, NonFiniteOutputError, SequenceRequest, Token, find_unsupported_settings
+from . import EngineOutput, GrammarError, NonFiniteOutputError, SequenceRequest, Token, find_unsupported_settings
 from .kv_cache import KVCache, PrefillLayout, PromptChunk
 from .sampling import SamplerState, sample_tokens, score_tokens
 
@@ -55,6 +54,7 @@ class _Sequence(SamplerState):
 class TransformersEngine:
     def __init__(self, predictor: Predictor) -> None:
         self.predictor, self.root = predictor, predictor.task.root
+        self.context_length = predictor.task.context_length
         is_on_one_device = len(set((getattr(self.root, "hf_device_map", None) or {}).values())) <= 1
         self.can_score_prompt = self.is_continuous = (
             supports_one_pass(self.root)
@@ -116,23 +116,18 @@ class TransformersEngine:
                 if cache is not None:
                     self._run_step(cache)
                 elif self._waiting:
-                    with _fail_together([sequence := self._waiting.pop(0)]):
-                        self._generate_alone(sequence)
+                    with _fail_together(self._waiting[:1]):
+                        self._generate_alone(self._waiting.pop(0))
 
     def _receive_arrivals(self) -> bool:
         """When idle, wait for a request, and briefly for those that come with it. Return False to stop."""
-        is_idle = not (self._running or self._waiting)
-        deadline = None if is_idle else 0.0
-        try:
-            while (
-                sequence := self._arrivals.get(timeout=deadline and max(0, deadline - time.monotonic()))
-            ) is not None:
-                self._waiting.append(sequence)
-                deadline = time.monotonic() + _GATHERING_SECONDS if deadline is None else deadline
-        except queue.Empty:
-            self._waiting = [sequence for sequence in self._waiting if not sequence.is_done]
-            return True
-        return False
+        arrivals = []
+        if not (self._running or self._waiting):
+            arrivals.append(self._arrivals.get())
+            time.sleep(_GATHERING_SECONDS)
+        arrivals += [self._arrivals.get() for _ in range(self._arrivals.qsize())]
+        self._waiting = [sequence for sequence in (*self._waiting, *arrivals) if sequence and not sequence.is_done]
+        return None not in arrivals
 
     def _run_step(self, cache: KVCache) -> None:
         """Read short prompts at once. Long ones get a limited share of the time while requests with short ones run."""
@@ -214,9 +209,9 @@ class TransformersEngine:
             sequence.emit_token(token)
 
     def _build_route(self, batch: list[_Sequence]) -> Route:
-        adapters = [BASE if x.request.adapter.vector is None else x.request.adapter.vector for x in batch]
-        names, source = snapshot_vectors(self.predictor.model, adapters)
-        return Plan(self.root, names, source, self._layers).build_route(names[:1] if len(set(names)) == 1 else names)
+        adapters = [sequence.request.adapter.get_routed() for sequence in batch]
+        plan = Plan(self.root, adapters, self.predictor.model.base_model.adapter_source, self._layers)
+        return plan.build_route(adapters[:1] if len(set(adapters)) == 1 else adapters)
 
     @cached_property
     def _layers(self) -> list[LoraXSLayer]:
@@ -227,7 +222,9 @@ class TransformersEngine:
     ) -> Tensor:
         input_ids, position_ids = torch.tensor([token_ids, positions], device=self.root.device)
         options = {"attention_layout": layout, "logits_to_keep": logits_to_keep, "use_cache": False}
-        return self.root(input_ids=input_ids, position_ids=position_ids, **options).logits
+        return self.root(
+            input_ids=input_ids, position_ids=position_ids, **options | get_inference_arguments(self.root)
+        ).logits
 
     def _generate_alone(self, sequence: _Sequence) -> None:
         """For any other model, its own `generate` does the steps, and our sampler chooses each token."""
@@ -246,14 +243,14 @@ class TransformersEngine:
         neutral = {"do_sample": False, "num_beams": 1, "repetition_penalty": 1.0}
         if request.grammar:  # JSON repeats itself, and may be short
             neutral |= {"no_repeat_ngram_size": 0, "min_length": 0, "min_new_tokens": 0}
-        with self.predictor.route_adapters([BASE if request.adapter.vector is None else request.adapter.vector]):
+        with self.predictor.route_adapters([request.adapter.get_routed()]):
             self.predictor.model.generate(
                 input_ids=input_ids,
                 attention_mask=torch.ones_like(input_ids),
                 max_new_tokens=request.max_tokens + 1,
                 logits_processor=LogitsProcessorList([force_token]),
                 stopping_criteria=StoppingCriteriaList([is_done]),
-                **neutral,
+                **neutral | get_inference_arguments(self.root),
             )
         if not sequence.is_done:
             raise RuntimeError("The model's own generation config ended the completion early.")

@@ -18,15 +18,15 @@ from pathlib import Path
 import safetensors.torch
 import torch
 
-from ...basis.tensor_bytes import to_bytes
-from ...checkpoint.vector_type import AdapterVector, to_plain_tensor
+from ...basis.arithmetic import to_bytes
+from ...checkpoint.vectors import AdapterVector, to_plain_tensor
 from ...compat import vllm_internals
 from ...compat.patches import get_checkpoint_name
+from ...files.directories import reject_password
 from ...inference.predictor import Predictor
-from ...inference.tasks import CausalTask
-from ...interop.checkpoints import is_multimodal_checkpoint
-from ...passwords import reject_password
-from .base import (
+from ...interop.exports import is_multimodal_checkpoint
+from ...tasks.language import CausalTask
+from . import (
     EngineOutput,
     NonFiniteOutputError,
     Sampling,
@@ -39,6 +39,7 @@ from .vllm_worker import BASES_VARIABLE
 
 _VLLM_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)
 _REMEMBERED_ADAPTERS = 100_000
+_MAX_ADAPTER_NUMBER = 2**31 - 1
 _PROBE_PROMPT = list(range(10, 18))
 _REJECTED_ARGUMENTS = {
     "would change the weights that were checked": (
@@ -49,7 +50,7 @@ _REJECTED_ARGUMENTS = {
         "hf_config_path",
         "model_weights",
     ),
-    "is set through --batch_size": ("max_num_seqs",),
+    "is set through `batch_size=`": ("max_num_seqs",),
     "is for vLLM's own LoRA serving": (
         "enable_lora",
         "max_loras",
@@ -88,10 +89,10 @@ class VllmEngine:
         attachment, task = predictor.model.base_model.adapter_source, predictor.task
         if not isinstance(task, CausalTask) or attachment.schema.shared.others:
             raise ValueError(
-                "--engine vllm serves causal language models with no modules_to_save. Use --engine transformers."
+                "`engine='vllm'` serves causal language models with no modules_to_save. Use `engine='transformers'`."
             )
         if settings := find_unsupported_settings(task.root.generation_config):
-            raise ValueError(f"vLLM would ignore {settings[0]} of the generation config. Use --engine transformers.")
+            raise ValueError(f"vLLM would ignore {settings[0]} of the generation config. Use `engine='transformers'`.")
         if (rank := max(adapter.rank for adapter in attachment.adapters)) > _VLLM_RANKS[-1]:
             raise ValueError(f"vLLM takes ranks up to {_VLLM_RANKS[-1]}, and this bank has {rank}.")
         is_renamed, self._bases = is_multimodal_checkpoint(task.root), dict[str, torch.Tensor]()
@@ -101,7 +102,7 @@ class VllmEngine:
         for name, adapter in zip(self._names, attachment.adapters, strict=True):
             right, left = (part.float().cpu() for part in adapter.bases[0].triplets)
             self._bases |= {f"{name}.down": right.contiguous(), f"{name}.up": (adapter.scaling * left.T).contiguous()}
-        self._schema, self._reload, self._task = attachment.schema, reload, task
+        self._schema, self._reload, self.context_length = attachment.schema, reload, task.context_length
         self._arguments = dict(arguments) | {
             "model": task.root.name_or_path,
             "revision": attachment.config.revision,
@@ -121,7 +122,7 @@ class VllmEngine:
             safetensors.torch.save_file(self._bases, path, {"layers": json.dumps(self._names)})
             self._bases.clear()
             self._engine = vllm_internals.create_engine(self._arguments)
-        self._task.context_length = min(self._task.context_length, self._engine.model_config.max_model_len)
+        self.context_length = min(self.context_length, self._engine.model_config.max_model_len)
         try:
             await self._verify_layers()
         except BaseException:
@@ -164,7 +165,9 @@ class VllmEngine:
         # Another user, or another revision, has another key, and so shares no cached prefix.
         key = hashlib.sha256(json.dumps([adapter.name, adapter.revision]).encode() + data).hexdigest()
         # vLLM takes two requests with one key for the same adapter, so they must have one number too.
-        self._numbers[key] = self._numbers.pop(key, 0) or next(self._counter) % (2**31 - 1) + 1
+        if key not in self._numbers:
+            self._numbers[key] = 1 + next(self._counter) % _MAX_ADAPTER_NUMBER
+        self._numbers.move_to_end(key)
         if len(self._numbers) > _REMEMBERED_ADAPTERS:
             self._numbers.popitem(last=False)
         return vllm_internals.build_lora_request(key, self._numbers[key], base64.b64encode(data).decode())
@@ -196,11 +199,18 @@ class VllmEngine:
         baseline = await run_probe(None)
         if not (suspects := [index for index in range(len(self._names)) if await run_probe(index) == baseline]):
             return
-        predictor, examples = await asyncio.to_thread(self._reload), [{"input_ids": _PROBE_PROMPT}]
-        expected = predictor.compute_logits(examples, [build_probe(None)])[0][-1]
+        predictor = await asyncio.to_thread(self._reload)
+
+        @torch.no_grad()
+        def compute_logits(index: int | None) -> torch.Tensor:
+            with predictor.route_adapters([build_probe(index)]):
+                return predictor.model(input_ids=torch.tensor([_PROBE_PROMPT])).logits[0, -1].float()
+
         for index in suspects:  # a layer may have no effect in transformers either
-            if not torch.allclose(predictor.compute_logits(examples, [build_probe(index)])[0][-1], expected, atol=0.05):
-                raise ValueError(f"vLLM does not apply the adapter to {self._names[index]}. Use --engine transformers.")
+            if not torch.allclose(compute_logits(index), compute_logits(None), atol=0.05):
+                raise ValueError(
+                    f"vLLM does not apply the adapter to {self._names[index]}. Use `engine='transformers'`."
+                )
 
 
 def _convert_token(token_id: int, logprobs: Mapping[int, vllm_internals.Logprob] | None, top_count: int) -> Token:

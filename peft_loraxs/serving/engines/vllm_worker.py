@@ -18,8 +18,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import linear
 
-from ...basis.tensor_bytes import from_bytes
+from ...basis.arithmetic import from_bytes
 from ...compat import vllm_internals
+from ...compat.vllm_internals import replace_lora_manager
 
 BASES_VARIABLE = "LORAXS_VLLM_BASES"
 
@@ -40,7 +41,7 @@ class SlotManager:
         adapted = {name: parts for name, parts in matches.items() if any(part is not None for part in parts)}
         if missing := [name for name in indices if not vllm_internals.is_on_another_rank(model, name)]:
             raise ValueError(
-                f"The adapters change {missing[0]}, which is no linear layer in vLLM. Use --engine transformers."
+                f"The adapters change {missing[0]}, which is no linear layer in vLLM. Use `engine='transformers'`."
             )
         layers = {name: _match_slices(model, name, parts, factors) for name, parts in adapted.items()}
         ranks, order = (
@@ -177,3 +178,8 @@ class _SharedBasisUpdate:
         # A vector times Rᵀ is a weighted sum of its rows. Taken so, no token needs a copy of its R.
         mixed = torch.embedding_bag(self.table, rows, starts, per_sample_weights=projected)[0]
         return output.addmm_(mixed.view(tokens, -1), self.up)
+
+
+def register_plugin() -> None:
+    if os.environ.get(BASES_VARIABLE):
+        replace_lora_manager(SlotManager)

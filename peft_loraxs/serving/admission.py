@@ -1,0 +1,294 @@
+"""What every request passes before its route: the key, the `Host` check, the limits, its adapter, and the metrics."""
+
+import asyncio
+import hmac
+import ipaddress
+import json
+import logging
+import os
+import time
+from collections.abc import Callable, Collection, Hashable, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+from typing import Any, Literal, NamedTuple
+
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
+from starlette.datastructures import Headers
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from ..bank import AdapterBank, BankError
+from ..bank.records import MAX_NAME_BYTES
+from ..checkpoint.vectors import AdapterVector
+from ..inference.loading import AdapterSource, ModelOptions
+from .engines import ServedAdapter
+from .fairness import FairSlots
+from .schemas import RequestError
+
+logger = logging.getLogger(__name__)
+_BANK_TIMEOUT_SECONDS = 10
+_BANK_THREADS = 8
+_BODY_TIMEOUT_SECONDS = 30
+
+
+@dataclass(kw_only=True)
+class ServeOptions(ModelOptions):
+    """Serve a bank or one adapter through an OpenAI-compatible API.
+
+    Args:
+        adapter: A bank's file or postgresql:// URL, or one adapter's directory or Hub id.
+        engine: What runs a language model. With vllm, any further flags are its engine arguments.
+        host: Any address but loopback needs an API key, or a bank that has keys.
+        port: The TCP port.
+        api_key: The operator's key, which opens every name. By default, $LORAXS_API_KEY.
+        allowed_hosts: Values of the Host header to accept without a key, besides loopback.
+        batch_size: The most sequences that run at once.
+        max_requests: The most requests, running and waiting.
+        max_request_bytes: The largest body of a request.
+    """
+
+    adapter: AdapterSource = field(repr=False)
+    engine: Literal["transformers", "vllm"] = "transformers"
+    host: str = "127.0.0.1"
+    port: int = 8000
+    api_key: str | None = field(default_factory=lambda: os.environ.get("LORAXS_API_KEY"), repr=False)
+    allowed_hosts: list[str] | None = None
+    batch_size: int = 64
+    max_requests: int = 256
+    max_request_bytes: int = 1 << 20
+
+
+class ServerMetrics:
+    def __init__(self) -> None:
+        self.registry = registry = CollectorRegistry()
+        self.requests = Counter(
+            "loraxs_requests", "Requests by route and HTTP status.", ["route", "status"], registry=registry
+        )
+        self.errors = Counter("loraxs_errors", "Failed requests, streams included.", ["status"], registry=registry)
+        self.tokens = Counter("loraxs_tokens", "Prompt and completion tokens.", ["kind"], registry=registry)
+        self.admitted = Gauge("loraxs_admitted_requests", "Requests that are running or waiting.", registry=registry)
+        self.queued = Gauge(
+            "loraxs_queued_sequences", "Sequences that wait for a slot in the batch.", registry=registry
+        )
+        self.first_token = Histogram(
+            "loraxs_time_to_first_token_seconds", "From a request's arrival.", registry=registry
+        )
+        self.bank_reads = Histogram("loraxs_bank_read_seconds", "Reads of the bank.", registry=registry)
+        self.bank_errors = Counter("loraxs_bank_errors", "Reads of the bank that failed.", registry=registry)
+
+
+class Caller(NamedTuple):
+    has_key: bool
+    name: str | None = None  # the one name that a customer's key opens. None opens everything.
+    key: str = ""  # a customer's
+
+
+@dataclass
+class Catalog:
+    base_name: str
+    bank: AdapterBank | None = None
+    adapters: Mapping[str, AdapterVector] = field(default_factory=dict)  # one adapter under its names, without a bank
+    api_key: str | None = None
+    is_key_required: bool = False  # whatever the bank says
+    metrics: ServerMetrics = field(default_factory=ServerMetrics)
+
+    def __post_init__(self) -> None:
+        self._executor = ThreadPoolExecutor(_BANK_THREADS)  # so that a slow query delays nothing else
+
+    async def authenticate_caller(self, key: str) -> Caller:
+        if self.api_key and hmac.compare_digest(key.encode("latin-1"), self.api_key.encode()):
+            return Caller(has_key=True)
+        is_required = self.is_key_required or bool(self.api_key)
+        if self.bank is not None:
+            access = await self._read_bank(lambda bank: bank.check_key(key))
+            if access.name is not None:
+                return Caller(True, access.name, key)
+            is_required |= access.is_key_required
+        if is_required:
+            raise RequestError(401, "The API key is missing or wrong.")
+        return Caller(has_key=False)
+
+    def list_names(self, caller: Caller) -> list[str]:
+        """A bank's names are never listed, except a customer's own."""
+        return [caller.name] if caller.name is not None else [self.base_name, *list(self.adapters)[:1]]
+
+    async def find_adapter(self, caller: Caller, name: str, revision: int | None = None) -> ServedAdapter:
+        """Return the adapter as the bank has it at this moment. A forbidden name looks like an unknown one."""
+        if caller.name in (None, name) and len(name.encode(errors="surrogatepass")) <= MAX_NAME_BYTES:
+            if self.bank is not None and (
+                adapter := await self._read_bank(lambda bank: _read_entry(bank, caller, name, revision))
+            ):
+                return adapter
+            if caller.name is None and revision is None and name in (self.base_name, *self.adapters):
+                return ServedAdapter(name, self.adapters.get(name), None)
+        suffix = "" if revision is None else f" in revision {revision}"
+        raise RequestError(404, f"The model does not exist{suffix}.", "model_not_found")
+
+    async def check_bank(self) -> None:
+        if self.bank is not None:
+            await self._read_bank(lambda bank: bank.settings)
+
+    async def _read_bank[Result](self, job: Callable[[AdapterBank], Result]) -> Result:
+        assert self.bank is not None
+        try:
+            with self.metrics.bank_reads.time():
+                async with asyncio.timeout(_BANK_TIMEOUT_SECONDS):
+                    return await asyncio.get_running_loop().run_in_executor(self._executor, job, self.bank)
+        except (BankError, TimeoutError) as error:
+            self.metrics.bank_errors.inc()
+            logger.error(str(error) or "A read of the bank timed out.")  # it names a path, which is not for the client
+            raise RequestError(503, "The bank of adapters cannot be read.") from None
+
+
+def _read_entry(bank: AdapterBank, caller: Caller, name: str, revision: int | None) -> ServedAdapter | None:
+    try:
+        if revision is None:
+            vectors, revisions = bank.get_versioned([name])
+            adapter = ServedAdapter(name, vectors[name], revisions[name])
+        else:
+            adapter = ServedAdapter(name, bank.get_revision(name, revision), revision)
+    except BankError:
+        raise
+    except KeyError, ValueError:
+        return None
+    # After the read: since the request's headers arrived, the name may have been deleted and given to another user.
+    is_revoked = caller.name is not None and bank.check_key(caller.key).name != name
+    return None if is_revoked else adapter
+
+
+@dataclass
+class RequestContext:
+    """A POST request's state, in `scope["context"]`."""
+
+    body: dict[str, Any]  # JSON
+    adapter: ServedAdapter
+    user: Hashable  # what fairness counts by
+    arrival_time: float
+
+
+class AdmissionMiddleware:
+    def __init__(self, app: ASGIApp, catalog: Catalog, options: ServeOptions, post_paths: Collection[str]) -> None:
+        self.app, self.catalog, self.options, self.post_paths = app, catalog, options, post_paths
+        self.queue, self.metrics = FairSlots(options.max_requests), catalog.metrics
+        self.metrics.admitted.set_function(lambda: self.queue.used_count)
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] == "websocket":
+            return await send({"type": "websocket.close"})
+        if scope["type"] == "lifespan":
+            return await self.app(scope, receive, send)
+        has_started = False
+        scope["route_path"] = scope["path"].removeprefix(scope.get("root_path", ""))
+
+        async def count_response(message: Message) -> None:
+            nonlocal has_started
+            if message["type"] == "http.response.start":
+                has_started, path = True, scope["route_path"]
+                route = path if path in (*self.post_paths, "/health", "/metrics", "/v1/models") else "other"
+                self.metrics.requests.labels(route, message["status"]).inc()
+            await send(message)
+
+        try:
+            await self._handle_request(scope, receive, count_response)
+        except Exception as exception:
+            error = RequestError.from_exception(exception)
+            self.metrics.errors.labels(error.status).inc()
+            if not has_started:
+                await error.to_response()(scope, receive, count_response)
+        return None
+
+    async def _handle_request(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["route_path"] == "/health":
+            return await self.app(scope, receive, send)
+        headers, arrival_time = Headers(scope=scope), time.perf_counter()
+        scheme, _, key = headers.get("authorization", "").rpartition(" ")
+        scope["caller"] = caller = await self.catalog.authenticate_caller(
+            key if scheme.lower() in ("", "bearer") else ""
+        )
+        if not caller.has_key:
+            self._check_host(headers.get("host", ""))
+        if scope["method"] == "GET":
+            return await self.app(scope, receive, send)
+        if scope["method"] != "POST" or scope["route_path"] not in self.post_paths:
+            raise RequestError(404, "There is no such route.")
+        body = await self._read_body(headers, receive)
+        adapter = await self._find_adapter(caller, body)
+        # Each customer of a bank is one user. Any other request is its own.
+        context = RequestContext(body, adapter, object() if adapter.revision is None else adapter.name, arrival_time)
+        if not self.queue.try_acquire(context.user):
+            raise RequestError(429, "The server, or this model's share of it, is full. Try again shortly.")
+        scope["context"] = context
+        return await self._run_while_connected(scope, receive, send, context.user)
+
+    def _check_host(self, header: str) -> None:
+        """A web page can reach loopback through a DNS name of its own, and would then need no key."""
+        host = header[1:].partition("]")[0] if header.startswith("[") else header.partition(":")[0]
+        allowed = {
+            name.strip().lower() for item in self.options.allowed_hosts or () for name in item.strip("[]").split(",")
+        }
+        if not is_loopback(host) and allowed.isdisjoint((host.lower(), header.lower(), "*")):
+            raise RequestError(403, "This `Host` is not allowed without an API key. List it in `allowed_hosts=`.")
+
+    async def _read_body(self, headers: Headers, receive: Receive) -> dict[str, Any]:
+        if not headers.get("content-type", "").startswith("application/json"):  # which a web page cannot send unasked
+            raise RequestError(415, "Send JSON, with the header Content-Type: application/json.")
+        data, limit = bytearray(), self.options.max_request_bytes
+        message: Message = {"more_body": True}
+        try:
+            async with asyncio.timeout(_BODY_TIMEOUT_SECONDS):
+                while message.get("more_body") and max(len(data), int(headers.get("content-length", 0))) <= limit:
+                    message = await receive()
+                    data += message.get("body", b"")
+            if message.get("more_body") or len(data) > limit:
+                raise RequestError(413, f"A request may have {limit:,} bytes.")
+            json.dumps(body := json.loads(data), ensure_ascii=False).encode()  # fails on half of a surrogate pair
+        except TimeoutError:
+            raise RequestError(408, "The request's body took too long to arrive.") from None
+        except ValueError, RecursionError:
+            raise RequestError(400, "The request's body is not valid JSON in valid Unicode.") from None
+        if not isinstance(body, dict):
+            raise RequestError(400, "The request's body must be a JSON object.")
+        return body
+
+    async def _find_adapter(self, caller: Caller, body: dict[str, Any]) -> ServedAdapter:
+        name, revision = body.get("model"), body.pop("revision", None)
+        if not isinstance(name, str):
+            raise RequestError(400, "`model` must name an adapter, or the base model.")
+        if revision is not None and not (
+            str(revision).isascii() and str(revision).isdigit() and len(str(revision)) < 19
+        ):
+            raise RequestError(400, "`revision` must be a number, such as a response's `system_fingerprint`.")
+        return await self.catalog.find_adapter(caller, name, None if revision is None else int(revision))
+
+    async def _run_while_connected(self, scope: Scope, receive: Receive, send: Send, user: Hashable) -> None:
+        """When a client disconnects, its request is cancelled."""
+        is_released = False
+
+        def release_slot() -> None:
+            nonlocal is_released
+            if not is_released:
+                is_released = True
+                self.queue.release_slot(user)
+
+        async def send_and_release(message: Message) -> None:
+            if message["type"] == "http.response.body" and not message.get("more_body"):
+                release_slot()  # before the client can send its next request
+            await send(message)
+
+        work = asyncio.ensure_future(self.app(scope, asyncio.Future, send_and_release))
+        disconnect = asyncio.ensure_future(receive())
+        disconnect.add_done_callback(lambda _: is_released or work.cancel())
+        try:
+            await asyncio.wait([work])
+        finally:
+            disconnect.cancel()
+            work.cancel()
+            release_slot()
+        if not work.cancelled():
+            work.result()
+
+
+def is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host.lower() == "localhost"

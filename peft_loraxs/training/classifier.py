@@ -1,0 +1,240 @@
+"""Trains a classifier: its last layer on frozen features first, and then R where that helps."""
+
+import logging
+import math
+import random
+import re
+from collections.abc import Iterable
+from functools import partial
+
+import torch
+from torch import Tensor, nn
+from torch.utils.data import Subset
+
+from ..checkpoint.vectors import AdapterVector, ClassStatistics, get_adapter_vector, replace_head, set_adapter_vector
+from ..data.labels import SCORES, SINGLE
+from ..data.rows import Example, ExampleStore, Row
+from ..files import check_finite
+from ..inference.predictor import build_text_rows
+from ..layers.heads import get_class_layer
+from ..tasks.base import PredictionOptions, Task
+from ..tasks.classification import ClassificationTask, expand_targets
+from . import head_fit
+from .head_fit import LinearHead, select_classes
+from .update import Objective, Start, UpdateSettings
+
+logger = logging.getLogger(__name__)
+
+_MIN_STEPS = 400
+_MAX_EPOCHS = 20
+_MAX_FITTED_ROWS = 20_000  # for a head that may be final
+_MAX_WARM_START_ROWS = 1_000  # for one that Trainer will train further
+_MIN_VALIDATION_ERRORS = 8  # with fewer, no gain from R could be told from chance
+_MAX_ROWS_FOR_NAMES = 10  # for each class. Beyond it, class names as extra rows add nothing.
+_SIGNIFICANT_Z = 2.3  # one-sided, at 1%
+FEATURE_BATCH_SIZE = 32
+
+
+class ClassifierObjective(Objective):
+    task: ClassificationTask
+    statistics: ClassStatistics | None = None  # of the rows that the head has seen
+    prior_counts: Tensor | None = None  # an estimate of those rows for each class, or None if the head is untrained
+    start_head: LinearHead
+    features: Tensor  # of a shuffled sample of the rows, whose first ones are for validation
+    targets: Tensor
+
+    def __init__(self, task: ClassificationTask, start: Start, settings: UpdateSettings) -> None:
+        super().__init__(task, start, settings)
+        self.class_layer = ClassLayer(task)
+        if task.labels.classes is None:
+            self.task = task.with_options(minus_one=task.options.minus_one or "label")
+
+    @property
+    def always_trains_r(self) -> bool:
+        return self.options.has_fixed_length or self.settings.args.world_size > 1
+
+    def encode_training_rows(self, rows: Iterable[Row]) -> ExampleStore:
+        vector = self.start.vector if self.start.vector is not None else self.get_vector()
+        has_pretrained_head = self.task.get_base_labels() is not None
+        selection = select_classes(
+            vector, self.class_layer.name, rows, self.start.origin, has_pretrained_head, self.options
+        )
+        set_adapter_vector(self.task.model, replace_head(vector, selection.head))
+        self.statistics = selection.head.get("statistics")
+        self.prior_counts = selection.prior_counts
+        self.task = self.task.with_options(minus_one=self.options.minus_one or selection.minus_one)
+        logger.log(self.log_level, f"labels: {str(self.task.labels.classes or 'scores')[:500]}")
+        return super().encode_training_rows(rows)
+
+    def get_vector(self) -> AdapterVector:
+        vector = super().get_vector()
+        return replace_head(vector, vector.head and {**vector.head, "statistics": self.statistics})
+
+    def count_epochs(self, example_count: int) -> float:
+        """R needs a few hundred steps, however few rows there are."""
+        args = self.settings.args
+        steps = math.ceil(example_count / (args.world_size * args.train_batch_size * args.gradient_accumulation_steps))
+        return self.options.num_train_epochs or min(_MAX_EPOCHS, max(3, math.ceil(_MIN_STEPS / steps)))
+
+    def train_examples(self) -> None:
+        if self.options.is_sharded or self.options.head_learning_rate == 0:
+            self.statistics = None
+            self.run_trainer(self.examples)
+            return
+        labels = self.task.labels
+        order = random.Random(self.settings.seed).sample(range(len(self.examples)), len(self.examples))
+        limit = _MAX_WARM_START_ROWS + 10 * len(labels.names) if self.always_trains_r else _MAX_FITTED_ROWS
+        sample = [self.examples[index] for index in order[:limit]]
+        self.targets = expand_targets(torch.tensor([example["labels"] for example in sample]), len(labels.names))
+        self.features = self.class_layer.compute_features(sample)
+        self.head_input_size = float(self.features.abs().sum(1).mean())
+        self.start_head = self.class_layer.read_head()
+        if self.statistics is None and self.prior_counts is not None:
+            self.statistics = head_fit.estimate_statistics(
+                self.start_head, self.prior_counts, self.features, labels.problem_type
+            )
+        is_r_trained = self._train_head_and_r(order)
+        self._update_statistics(self.class_layer.compute_features(sample) if is_r_trained else self.features)
+
+    def _train_head_and_r(self, order: list[int]) -> bool:
+        """Return True if R has changed."""
+        counts = head_fit.compute_statistics(self.features, self.targets)["counts"]
+        if self.start.origin == "update" and self.statistics is not None and not counts.all():  # R would unlearn those
+            logger.log(
+                self.log_level, "The rows lack some of the adapter's classes, so only its last layer is updated."
+            )
+            self.class_layer.write_head(self._fit_head(0))
+            return False
+        split = _count_validation_rows(len(self.features))
+        penalty_factor = self._choose_penalty_factor(split)
+        if self.always_trains_r:
+            if self.start.origin != "new" or self.statistics is None:  # a pretrained head is a good start as it is
+                self.class_layer.write_head(self._fit_head(0, penalty_factor))
+            self.run_trainer(self.examples)
+            return True
+        frozen = get_adapter_vector(self.task.model)
+        gains = self._train_without_validation_rows(order, split, penalty_factor)
+        if gains is not None and gains.mean() > gains.std() / split**0.5:
+            return True
+        logger.log(
+            self.log_level,
+            "Only the last layer is fitted: R shows no gain on these rows. `num_train_epochs=` trains it anyway.",
+        )
+        if gains is not None:
+            set_adapter_vector(self.task.model, frozen)
+        self.class_layer.write_head(self._fit_head(0, penalty_factor))
+        return False
+
+    def _train_without_validation_rows(self, order: list[int], split: int, penalty_factor: float) -> Tensor | None:
+        """Return R's gain over the frozen features on each validation row, or None if none could be shown."""
+        if split < _MIN_VALIDATION_ERRORS:
+            return None
+        head = self._fit_head(split, penalty_factor)
+        errors = self._compute_errors(head.compute_logits(self.features[:split]))
+        if errors.count_nonzero() < _MIN_VALIDATION_ERRORS:
+            return None
+        self.class_layer.write_head(head)
+        self.run_trainer(Subset(self.examples, order[split:]))
+        scores = self.task.score_examples((self.examples[index] for index in order[:split]), FEATURE_BATCH_SIZE)
+        return errors - self._compute_errors(scores.float().chunk(2, dim=1)[0])
+
+    def _compute_errors(self, logits: Tensor) -> Tensor:
+        targets = self.targets[: len(logits)]
+        if self.task.labels.problem_type == SCORES:
+            return (logits - targets).square().mean(1)
+        if self.task.labels.problem_type == SINGLE:
+            return (logits.argmax(1) != targets.argmax(1)).float()
+        return ((logits > 0) != (targets > 0.5)).float().mean(1)
+
+    def _choose_penalty_factor(self, split: int) -> float:
+        """An overfitted head has large weights in directions of noise, and R would be trained toward those."""
+        if self.statistics is not None or split < _MIN_VALIDATION_ERRORS:
+            return 1
+        fit = partial(self._fit_head, split)
+        return head_fit.choose_penalty_factor(
+            fit, self.features[:split], self.targets[:split], self.task.labels.problem_type
+        )
+
+    def _fit_head(self, first_row: int, penalty_factor: float = 1) -> LinearHead:
+        rows = (self.features[first_row:], self.targets[first_row:])
+        problem_type = self.task.labels.problem_type
+        if self.statistics is not None:
+            return head_fit.update_head(self.start_head, self.statistics, *rows, problem_type)
+        return head_fit.fit_head(
+            *self._append_class_names(*rows), problem_type, self.start_head.bias is not None, penalty_factor
+        )
+
+    def _update_statistics(self, features: Tensor) -> None:
+        """`features` are those of the sample after training."""
+        statistics = head_fit.compute_statistics(features, self.targets)
+        statistics["counts"] = (statistics["counts"] * (len(self.examples) / len(features))).round().int()
+        if self.statistics is None:  # with the names, or else updates would lose what those have added
+            statistics["means"] = head_fit.compute_statistics(*self._append_class_names(features, self.targets))[
+                "means"
+            ]
+        else:
+            moved_means = self.statistics["means"] + (features - self.features).mean(0)
+            statistics = head_fit.merge_statistics(
+                {"counts": self.statistics["counts"], "means": moved_means}, statistics
+            )
+        self.statistics = statistics
+
+    def _append_class_names(self, features: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+        """Add each class's name as a row, if the names alone classify the user's rows better than chance."""
+        if self.task.labels.problem_type != SINGLE or len(targets) > _MAX_ROWS_FOR_NAMES * targets.shape[1]:
+            return features, targets
+        rows = build_text_rows([re.sub(r"[_\-]+", " ", name) for name in self.task.labels.names], None)
+        examples = self.task.with_options(max_length=self.task.max_length).encode_inputs(rows, PredictionOptions())
+        if not all(example["input_ids"] for example in examples):
+            return features, targets
+        names = self.class_layer.compute_features(examples)
+        similarities = (features - features.mean(0)) @ nn.functional.normalize(names - names.mean(0)).T
+        correct_count = float((similarities.argmax(1) == targets.argmax(1)).sum())
+        chance = 1 / len(names)
+        if correct_count - chance * len(targets) <= _SIGNIFICANT_Z * math.sqrt(len(targets) * chance * (1 - chance)):
+            return features, targets
+        return torch.cat([features, names]), torch.cat([targets, torch.eye(len(names))])
+
+
+def _count_validation_rows(row_count: int) -> int:
+    return min(1000, max(row_count // 10, min(100, row_count // 5)))
+
+
+class ClassLayer:
+    def __init__(self, task: Task) -> None:
+        if (found := get_class_layer(task.root, "default")) is None:
+            raise ValueError("The adapter has no classifier in its modules_to_save.")
+        self.task = task
+        self.name, self.module = found
+
+    def compute_features(self, examples: Iterable[Example]) -> Tensor:
+        """Return the input of the layer for each example."""
+        inputs: list[Tensor] = []
+
+        def compute_batch(batch_examples: list[Example]) -> Tensor:
+            batch = self.task.build_batch(batch_examples)
+            self.task.model(**batch | {"labels": None})
+            features = inputs.pop().float()
+            if features.ndim == 3:  # a decoder classifies at the last token
+                is_token = batch["input_ids"] != self.task.tokenizer.pad_token_id
+                features = features[torch.arange(len(features)), is_token.cumsum(1).argmax(1)]
+            inputs.clear()
+            return features.cpu()
+
+        with self.module.register_forward_pre_hook(lambda _, arguments: inputs.append(arguments[0])):
+            features = torch.stack(self.task.map_batches(compute_batch, examples, FEATURE_BATCH_SIZE))
+        check_finite({"The model's output": features})
+        return features
+
+    def read_head(self) -> LinearHead:
+        def copy_to_cpu(parameter: Tensor) -> Tensor:
+            return parameter.detach().to("cpu", torch.float32, copy=True)
+
+        bias = self.module.bias
+        return LinearHead(copy_to_cpu(self.module.weight), None if bias is None else copy_to_cpu(bias))
+
+    @torch.no_grad()
+    def write_head(self, head: LinearHead) -> None:
+        self.module.weight.copy_(head.weight)
+        if head.bias is not None:
+            self.module.bias.copy_(head.bias)
