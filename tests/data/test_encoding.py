@@ -1,8 +1,10 @@
 """What is scored, with chat templates of the kinds that real models have."""
 
+import json
 import logging
 from pathlib import Path
 
+import jinja2
 import pytest
 import trl
 
@@ -142,5 +144,19 @@ def test_each_template_of_trl_scores_the_assistant_alone_or_names_what_it_cannot
         try:
             result = decode_scored(messages, **columns)
         except ValueError as error:
-            result = expected if "template" in str(error) else str(error)
-        assert result.count(expected) == 1
+            assert "template" in str(error)
+            assert not is_rendered(tokenizer, messages, columns.get("tools"), expected)
+        else:
+            assert result.count(expected) == 1
+
+
+def is_rendered(tokenizer, messages, tools, text):
+    """The reference is the template itself, on the messages as transformers documents them."""
+    if tools:
+        function = {"name": CALL["function"]["name"], "arguments": json.loads(CALL["function"]["arguments"])}
+        messages = [messages[0], {"role": "assistant", "content": "", "tool_calls": [CALL | {"function": function}]}]
+    try:
+        rendered = tokenizer.apply_chat_template(messages, tools=tools, tokenize=False)
+        return text in rendered and (not tools or rendered.count(function["name"]) > 1)
+    except jinja2.TemplateError, TypeError:
+        return False

@@ -3,6 +3,8 @@
 import torch
 import transformers as hf
 
+from ..helpers import DEVICE
+
 SIZES = {
     **dict.fromkeys(
         ("hidden_size", "d_model", "n_embd", "dim", "embedding_size", "word_embed_proj_dim", "emb_dim"), 32
@@ -40,14 +42,14 @@ def build_tiny_model(model_type):
     sizes = {key: value for key, value in SIZES.items() if hasattr(usual, key)} | SPECIAL.get(model_type, {})
     config = hf.AutoConfig.for_model(model_type, **{key: value for key, value in sizes.items() if value is not None})
     loader = next(loader for mapping, loader in KINDS if type(config) in mapping)
-    return (hf.AutoModel if model_type == "xlnet" else loader).from_config(config).eval()
+    return (hf.AutoModel if model_type == "xlnet" else loader).from_config(config).to(DEVICE).eval()
 
 
 def batch_for(model, rows, length):
     if model.main_input_name == "pixel_values":
-        return {"pixel_values": torch.randn(rows, 3, 8, 8)}
-    ids = torch.randint(3, 128, (rows, length))
+        return {"pixel_values": torch.randn(rows, 3, 8, 8).to(DEVICE)}
+    ids = torch.randint(3, 128, (rows, length)).to(DEVICE)
     inputs = {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
     if model.main_input_name == "input_features":
-        inputs = {"input_features": torch.randn(rows, 4, 8)}
+        inputs = {"input_features": torch.randn(rows, 4, 8).to(DEVICE)}
     return inputs | ({"decoder_input_ids": ids} if model.config.is_encoder_decoder else {})

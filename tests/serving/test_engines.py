@@ -173,10 +173,15 @@ def test_a_json_schema_is_enforced(served):
 
 def test_a_non_finite_adapter_fails_alone(served):
     served.bank["overflow"] = torch.full((served.bank.vector_size,), 3e38)
-    with ThreadPoolExecutor(2) as pool:
-        failure = pool.submit(get_status, lambda: request_logprobs(served, "overflow"))
-        assert request_logprobs(served, "bob") == compute_reference(served, served.bank["bob"], PROMPT, 6)[0]
-    assert failure.result() == 500
+    options = {"model": "bob", "prompt": PROMPT[:8], "logprobs": 0} | ENDLESS | {"max_tokens": 400}
+    with served.client.completions.create(stream=True, **options) as stream:
+        chunks = [next(stream)]  # so that bob is in the running batch from now on
+        assert get_status(lambda: request_logprobs(served, "overflow", PROMPT[:8])) == 500
+        chunks += stream
+    actual = [value for chunk in chunks for value in chunk.choices[0].logprobs.token_logprobs]
+    assert actual == pytest.approx(
+        served.client.completions.create(**options).choices[0].logprobs.token_logprobs, abs=2e-3
+    )
     assert request_logprobs(served, "ann") == compute_reference(served, served.bank["ann"], PROMPT, 6)[0]
 
 

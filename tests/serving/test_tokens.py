@@ -1,5 +1,6 @@
 """Sampling against transformers' logits processors, and streamed text against the tokenizer's own decoding."""
 
+import asyncio
 import random
 
 import pytest
@@ -7,10 +8,16 @@ import tokenizers
 import torch
 import transformers as hf
 from llguidance import LLMatcher
+from peft import get_peft_model
 
+from peft_loraxs import AdapterBank
+from peft_loraxs.inference.predictor import Predictor
 from peft_loraxs.serving.detokenizer import Detokenizer, Vocabulary, create_grammar_tokenizer
-from peft_loraxs.serving.engines import Sampling, SequenceRequest
+from peft_loraxs.serving.engines import NonFiniteOutputError, Sampling, SequenceRequest, ServedAdapter
 from peft_loraxs.serving.engines.sampling import SamplerState, sample_tokens
+from peft_loraxs.serving.engines.transformers_engine import TransformersEngine
+
+from ..helpers import DEVICE, build_config, load_base
 
 
 @pytest.mark.parametrize("settings", [{}, {"top_p": 0.6}, {"top_k": 4, "top_p": 0.8}, {"min_p": 0.3}], ids=str)
@@ -62,3 +69,48 @@ def test_a_grammar_works_on_a_tokenizer_without_byte_tokens():
         token_ids.append(next(index for index, bias in enumerate(matcher.compute_logit_bias()) if bias))
         assert matcher.consume_token(token_ids[-1])
     assert tokenizer.decode(token_ids) == "ab aab"
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_penalties_equal_those_of_transformers_and_of_openais_formula(seed):
+    torch.manual_seed(seed)
+    prompt, generated = torch.randint(0, 12, (2, 9)).tolist()
+    sampling = Sampling(repetition_penalty=1.7, presence_penalty=0.6, frequency_penalty=-0.3, logit_bias={3: 2.0})
+    state = SamplerState(
+        SequenceRequest(adapter=None, prompt=prompt, sampling=sampling, max_tokens=20, stop_token_ids=[])
+    )
+    for token in generated:
+        state.accept_token(token)
+    logits = torch.randn(16)
+    expected = hf.RepetitionPenaltyLogitsProcessor(1.7)(torch.tensor([prompt + generated]), logits[None].clone())[0]
+    counts = torch.bincount(torch.tensor(generated), minlength=16)
+    expected += 0.3 * counts - 0.6 * (counts > 0) + 2.0 * (torch.arange(16) == 3)
+    state.adjust_logits(actual := logits.to(DEVICE))
+    torch.testing.assert_close(actual.cpu(), expected)
+
+
+def test_a_non_finite_adapter_changes_no_other_row_of_its_batches(tmp_path, llama_dir):
+    bank = AdapterBank.create(tmp_path / "bank", get_peft_model(load_base(llama_dir), build_config()))
+    bank.update(ann=0.3 * torch.randn(bank.vector_size), overflow=torch.full((bank.vector_size,), 3e38))
+    predictor = Predictor.from_pretrained(bank)
+    batch_sizes = []
+    predictor.task.root.register_forward_hook(lambda _, inputs, output: batch_sizes.append(len(output.logits)))
+
+    async def generate_together(names):
+        async def collect_tokens(name):
+            options = {"prompt": [5, 6, 7], "sampling": Sampling(temperature=0), "max_tokens": 5, "stop_token_ids": []}
+            request = SequenceRequest(adapter=ServedAdapter(name, bank[name], 1), top_logprobs=0, **options)
+            return [output.tokens[0].logprob async for output in engine.generate_tokens(request)]
+
+        engine = TransformersEngine(predictor)
+        results = asyncio.gather(*map(collect_tokens, names), return_exceptions=True)
+        await asyncio.sleep(0)  # all requests are queued before the first step
+        await engine.start()
+        await results
+        await engine.stop()
+        return results.result()
+
+    failure, actual = asyncio.run(generate_together(["overflow", "ann"]))
+    assert 2 in batch_sizes
+    assert isinstance(failure, NonFiniteOutputError)
+    assert actual == pytest.approx(asyncio.run(generate_together(["ann"]))[0], abs=1e-4)

@@ -33,10 +33,11 @@ def build_examples(prefix_length):
 @pytest.mark.parametrize("model_type", DECODERS)
 def test_packed_rows_a_shared_prefix_and_chunked_logits(model_type, monkeypatch):
     monkeypatch.setattr(packed_rows, "_CPU_LOGITS", 500)
+    monkeypatch.setattr(packed_rows, "_ACCELERATOR_LOGITS", 500)
     model = get_peft_model(build_tiny_model(model_type), build_config(target_parameters=[])).eval()
     task = create_task(model, build_tokenizer(), EncodingOptions())
     for prefix_length in (0, 17):
-        batch = task.collate_examples(build_examples(prefix_length))
+        batch = task.build_batch(build_examples(prefix_length))
         logits = model(input_ids=batch["input_ids"], attention_mask=batch["attention_mask"]).logits
         expected = torch.nn.functional.cross_entropy(logits[:, :-1].mT, batch["labels"][:, 1:], reduction="sum")
         expected_gradient = compute_gradient(model, expected)
@@ -47,9 +48,9 @@ def test_packed_rows_a_shared_prefix_and_chunked_logits(model_type, monkeypatch)
 
 
 def test_a_classifiers_batch_split_by_length(monkeypatch):
-    monkeypatch.setattr(batching, "_CPU_PASS_COST", 0)
-    task = create_task(model := build_adapted("roberta").cpu(), build_tokenizer(), EncodingOptions())
-    batch = task.collate_examples([example | {"labels": i % 3} for i, example in enumerate(build_examples(0))])
+    monkeypatch.setattr(batching, "get_pass_cost", lambda _: 0)
+    task = create_task(model := build_adapted("roberta"), build_tokenizer(), EncodingOptions())
+    batch = task.build_batch([example | {"labels": i % 3} for i, example in enumerate(build_examples(0))])
     assert len(list(batching.split_by_length(batch))) == 4
     expected, loss = 4 * model(**batch).loss, task.compute_example_losses(model, batch).sum()
     assert loss.item() == pytest.approx(expected.item(), rel=1e-5)

@@ -15,7 +15,7 @@ from peft_loraxs.inference import Predictor, evaluate_adapter
 from peft_loraxs.training import train_adapter, train_bank
 from peft_loraxs.training.head_fit import fit_head
 
-from ..helpers import NO_DROPOUT, TEXT, build_tokenizer, compute_error, save_sentence_encoder
+from ..helpers import NO_DROPOUT, TEXT, build_tokenizer, compute_error, save_base, save_sentence_encoder
 from ..serving.servers import open_client
 
 ALPHABETS = {"low": "abcd", "high": "wxyz", "digit": "0123", "upper": "MNOP"}
@@ -187,3 +187,25 @@ def test_the_gate_leaves_a_directory_unwritten(tmp_path, encoder):
     result = train_adapter(None, wrong, tmp_path / "second", adapter=tmp_path / "first", eval_dataset=rows)
     assert not result.is_written
     assert not (tmp_path / "second").exists()
+
+
+@pytest.mark.parametrize("is_learnable", [True, False])
+def test_r_is_kept_only_if_it_beats_the_frozen_features(tmp_path, is_learnable, monkeypatch):
+    """The order of two letters barely shows in mean features. Random labels show nowhere."""
+    generator, trainers = random.Random(0), []
+    train = hf.Trainer.train
+    monkeypatch.setattr(hf.Trainer, "train", lambda self, **kwargs: trainers.append(self) or train(self, **kwargs))
+
+    def build_row():
+        text = "".join(generator.sample("abcdefgh", 8))
+        return {
+            "text": text,
+            "label": int(text.index("a") < text.index("b") if is_learnable else generator.random() < 0.5),
+        }
+
+    rows, held_out = [build_row() for _ in range(500)], [build_row() for _ in range(200)]
+    base = save_base("bert", tmp_path / "base")
+    result = train_adapter(base, rows, tmp_path / "adapter", eval_dataset=held_out, pooling="mean")
+    assert len(trainers) == 1
+    assert bool(get_adapter_vector(result.model).any()) == is_learnable
+    assert (result.metrics["eval_accuracy"] > 0.85) == is_learnable

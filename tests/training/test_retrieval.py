@@ -9,6 +9,7 @@ import torch
 from sentence_transformers import SentenceTransformer
 
 from peft_loraxs import AdapterBank, LoraXSConfig, export_merged
+from peft_loraxs.data.columns import DataOptions, Table
 from peft_loraxs.inference import Predictor
 from peft_loraxs.training import train_adapter, train_bank
 
@@ -120,3 +121,19 @@ def test_a_merged_classifier_applies_no_chat_template(tmp_path):
     results = Predictor.from_pretrained(tmp_path / "adapter").classify_texts(["aaa", "bbb"])
     assert [result.label for result in results] == ["a", "b"]
     assert compute_error(logits.softmax(1), torch.tensor([list(x.probabilities.values()) for x in results])) < 1e-4
+
+
+def test_the_loss_is_that_of_sentence_transformers(tmp_path, encoder):
+    from sentence_transformers.sentence_transformer.losses import MultipleNegativesRankingLoss
+
+    rows = [{"query": x["query"], "document": x["document"], "negative": x["query"] + "?"} for x in ROWS[:6]]
+    train_adapter(encoder, rows, tmp_path / "adapter", max_steps=1)
+    task = Predictor.from_pretrained(tmp_path / "adapter").task
+    batch = task.build_batch(list(task.build_examples(Table(DataOptions(), rows), "The rows")))
+    reference = SentenceTransformer(str(tmp_path / "adapter"))
+    prompts = {"query": "query", "document": "document", "negative": "document"}
+    columns = [
+        reference.encode([x[role] for x in rows], prompt_name=prompts[role], convert_to_tensor=True) for role in prompts
+    ]
+    expected = MultipleNegativesRankingLoss(reference).compute_loss_from_embeddings(columns, None)
+    assert task.compute_example_losses(task.model, batch).mean().item() == pytest.approx(expected.item(), rel=1e-4)
