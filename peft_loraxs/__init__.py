@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING
 
 from .bank import AdapterBank, BankError
 from .checkpoint.base_check import allow_other_base
-from .checkpoint.loading import expect_reload, load_tensors, track_load
+from .checkpoint.loading import load_tensors, track_load, validate_reload
 from .checkpoint.vectors import AdapterVector, get_adapter_vector, set_adapter_vector
 from .compat import patches
 from .compat.patches import register_method
@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from .training.bank_trainer import BankTrainer
 
 if register_method(LoraXSConfig, LoraXSModel):
-    patches.install_patches(patches.Handlers(track_load, expect_reload, load_tensors, write_card, create_repository))
+    patches.install_patches(patches.Handlers(track_load, validate_reload, load_tensors, write_card, create_repository))
 
 __all__ = [
     "AdapterBank",

@@ -105,7 +105,8 @@ class LoraXSConfig(PeftConfig):
     def __post_init__(self) -> None:
         super().__post_init__()
         self.peft_type = LORAXS
-        self.rank_pattern, self.alpha_pattern = self.rank_pattern or {}, self.alpha_pattern or {}
+        self.rank_pattern = self.rank_pattern or {}
+        self.alpha_pattern = self.alpha_pattern or {}
         self.validate_fields()
         if self.format_version < 5 and self.task_type in (None, "FEATURE_EXTRACTION"):
             self.encoder_settings = dict(_FORMAT_4_ENCODER_SETTINGS)
@@ -137,7 +138,8 @@ class LoraXSConfig(PeftConfig):
                 f"{FORMAT_VERSION}. Upgrade peft_loraxs to load this newer format."
             )
         for name in ("rank_pattern", "alpha_pattern", "layers_to_transform", *_NAME_FIELDS):
-            value, max_count = getattr(self, name), _MAX_ITEMS.get(name, _MAX_NAMES)
+            value = getattr(self, name)
+            max_count = _MAX_ITEMS.get(name, _MAX_NAMES)
             if isinstance(value, list | tuple | set | dict) and len(value) > max_count:
                 raise ValueError(f"{name} has {len(value):,} entries, and may have {max_count:,}.")
             if len(str(value)) > MAX_PATTERN_CHARACTERS * (1 if isinstance(value, str) else 10):
@@ -156,24 +158,21 @@ class LoraXSConfig(PeftConfig):
         _require_value(_is_number(dropout) and 0 <= dropout < 1, "lora_dropout", dropout, "at least 0 and below 1")
         init = self.init_weights
         _require_value(isinstance(init, bool) or init == "identity", "init_weights", init, 'True, False or "identity"')
-        _require_value(
-            self.svd_algorithm in ("auto", "exact"), "svd_algorithm", self.svd_algorithm, '"auto" or "exact"'
+        settings = self.encoder_settings or {}
+        has_valid_settings = isinstance(settings, dict) and all(
+            isinstance(value, _ENCODER_SETTING_TYPES.get(name, ())) for name, value in settings.items()
         )
-        _require_value(isinstance(self.save_basis, bool), "save_basis", self.save_basis, "True or False")
-        _require_value(_is_list_of(self.labels, str), "labels", self.labels, "a list of class names")
-        _require_value(self.problem_type in PROBLEM_TYPES, "problem_type", self.problem_type, f"one of {PROBLEM_TYPES}")
-        _require_value(
-            _is_list_of(self.stop_token_ids, int), "stop_token_ids", self.stop_token_ids, "a list of token ids"
-        )
-        _require_value(self.pooling in (None, *POOLING_MODES), "pooling", self.pooling, f"one of {POOLING_MODES}")
-        _require_value(
-            _is_list_of(self.identity_layers, str), "identity_layers", self.identity_layers, "a list of names"
-        )
-        is_valid = isinstance(self.encoder_settings, dict | None) and all(
-            isinstance(value, _ENCODER_SETTING_TYPES.get(name, ()))
-            for name, value in (self.encoder_settings or {}).items()
-        )
-        _require_value(is_valid, "encoder_settings", self.encoder_settings, f"a dict of {list(_ENCODER_SETTING_TYPES)}")
+        for name, is_valid, expected in (
+            ("svd_algorithm", self.svd_algorithm in ("auto", "exact"), '"auto" or "exact"'),
+            ("save_basis", isinstance(self.save_basis, bool), "True or False"),
+            ("labels", _is_list_of(self.labels, str), "a list of class names"),
+            ("problem_type", self.problem_type in PROBLEM_TYPES, f"one of {PROBLEM_TYPES}"),
+            ("stop_token_ids", _is_list_of(self.stop_token_ids, int), "a list of token ids"),
+            ("pooling", self.pooling in (None, *POOLING_MODES), f"one of {POOLING_MODES}"),
+            ("identity_layers", _is_list_of(self.identity_layers, str), "a list of names"),
+            ("encoder_settings", has_valid_settings, f"a dict of {list(_ENCODER_SETTING_TYPES)}"),
+        ):
+            _require_value(is_valid, name, getattr(self, name), expected)
         self._validate_targets()
 
     def _validate_targets(self) -> None:
@@ -247,7 +246,8 @@ def reject_slow_patterns(full_patterns: Sequence[str], parts: Sequence[str], nam
     trials += [rf"(.*\.)?({pattern})" for pattern in parts if _can_backtrack(pattern)]
     if not trials:
         return
-    command, job = [sys.executable, "-I", "-S", "-c", _TRIAL], json.dumps([trials, list(names)])
+    command = [sys.executable, "-I", "-S", "-c", _TRIAL]
+    job = json.dumps([trials, list(names)])
     try:
         subprocess.run(command, input=job, text=True, capture_output=True, timeout=_SECONDS_TO_MATCH)
     except subprocess.TimeoutExpired:

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from ..checkpoint.base_check import check_base
-from ..checkpoint.loading import snapshot_model, track_load
+from ..checkpoint.loading import save_model_state, track_load
 from ..checkpoint.model_state import get_base_model, has_state
 from ..checkpoint.vectors import AdapterVector, to_plain_tensor
 from ..compat import weights
@@ -19,7 +19,7 @@ from ..compat.torch_internals import copy_with_parameters
 from ..layers import LayerAdapter, get_adapted_layers
 from ..layers.adapter import find_bases
 from ..layers.heads import build_identity_tensors, get_class_layer_name, get_module_wrappers, set_head_pooling
-from ..layers.route import Route
+from ..layers.route import AdapterRoute
 from ..mixed_batch.calls import group_rows_by_name
 from ..mixed_batch.planning import Plan
 from ..tuner import LoraXSModel
@@ -39,14 +39,15 @@ def attach_bank[Model: nn.Module](schema: BankSchema, fetch_vectors: Fetch, mode
         peft_model = model if isinstance(model, PeftModel) else _wrap_base_model(schema, model)
         if not isinstance(peft_model.base_model, LoraXSModel):
             raise ValueError("A bank attaches to a LoRA-XS model or to a bare base model.")
-        snapshot_model(change, peft_model, peft_model.active_adapters[0])
+        save_model_state(change, peft_model, peft_model.active_adapters[0])
         peft_model.base_model.adapter_source = Attachment(schema, fetch_vectors, get_base_model(peft_model))
     return peft_model
 
 
 def _wrap_base_model(schema: BankSchema, model: nn.Module) -> PeftModel:
     config, saved = schema.build_adapter(schema.build_zero_vector())
-    config.base_model_name_or_path, config.init_weights = None, True
+    config.base_model_name_or_path = None
+    config.init_weights = True
     peft_model = get_peft_model(model, config).eval()
     set_peft_model_state_dict(peft_model, saved.to_state_dict())
     return peft_model
@@ -58,7 +59,7 @@ def _attach_to_sentence_transformer(schema: BankSchema, fetch_vectors: Fetch, mo
     with track_load() as change:
         if not has_state(root):
             _wrap_base_model(schema, root)  # which changes `root` in place
-        snapshot_model(change, root, next(iter(root.peft_config)))
+        save_model_state(change, root, next(iter(root.peft_config)))
         attachment = Attachment(schema, fetch_vectors, root)
     encode: Callable = type(model).encode
 
@@ -69,7 +70,8 @@ def _attach_to_sentence_transformer(schema: BankSchema, fetch_vectors: Fetch, mo
             return encode(model, texts, *args, **options)
         if isinstance(texts, str) or len(texts) != len(adapter_names):
             raise ValueError("adapter_names needs a list of texts, and one name for each.")
-        plan, embeddings = Plan(root, adapter_names, attachment), dict[int, object]()
+        plan = Plan(root, adapter_names, attachment)
+        embeddings = dict[int, object]()
         for name, rows in group_rows_by_name(plan.names).items():
             with plan.build_route([name]).activate():
                 result = encode(model, [texts[row] for row in rows], *args, **options)
@@ -86,10 +88,13 @@ class Attachment:
     """The bank's bases, as found on this model's weights. None of it is a PEFT adapter."""
 
     def __init__(self, schema: BankSchema, fetch_vectors: Fetch, root: PreTrainedModel) -> None:
-        self.schema, self.fetch_vectors = schema, fetch_vectors
-        self.config, layers = schema.build_config(), {layer.name: layer for layer in get_adapted_layers(root)}
+        self.schema = schema
+        self.fetch_vectors = fetch_vectors
+        self.config = schema.build_config()
+        layers = {layer.name: layer for layer in get_adapted_layers(root)}
         self.config.check_patterns(layers)
-        self.adapters, requests = [], []
+        self.adapters = []
+        requests = []
         for spec in schema.layers:
             layer = layers.get(spec.name)
             if layer is None or layer.get_slots(["weight"])[0].shape != (spec.out_features, spec.in_features):
@@ -106,13 +111,14 @@ class Attachment:
             adapter.set_bases(bases)
         for name in list(root.peft_config):
             self._share_bases(root, name)
-        self.class_layer, self.identity_tensors = get_class_layer_name(root), build_identity_tensors(root, self.config)
+        self.class_layer = get_class_layer_name(root)
+        self.identity_tensors = build_identity_tensors(root, self.config)
 
     def __deepcopy__(self, memo: dict[int, object]) -> Attachment:
         """A copy of the model serves from the same bank."""
-        twin = copy.copy(self)
-        twin.adapters, twin.layers = copy.deepcopy((self.adapters, self.layers), memo)
-        return twin
+        duplicate = copy.copy(self)
+        duplicate.adapters, duplicate.layers = copy.deepcopy((self.adapters, self.layers), memo)
+        return duplicate
 
     @property
     def device(self) -> torch.device:
@@ -128,20 +134,23 @@ class Attachment:
         if any(weights.read_parameter(adapter).any() for adapter in adapters.values()):
             return
         config = model.peft_config[adapter_name] = copy.copy(model.peft_config[adapter_name])
-        config.lora_alpha, config.alpha_pattern = self.config.lora_alpha, self.config.alpha_pattern
+        config.lora_alpha = self.config.lora_alpha
+        config.alpha_pattern = self.config.alpha_pattern
         for source in self.adapters:
             adapter = adapters[source.layer_name]
             adapter.set_bases(source.bases)
-            adapter.config, adapter.scaling, adapter.configured_scaling = config, source.scaling, source.scaling
+            adapter.config = config
+            adapter.scaling = source.scaling
+            adapter.configured_scaling = source.scaling
 
-    def add_rows(self, route: Route, root: nn.Module, vectors: Mapping[int, AdapterVector]) -> None:
+    def add_rows(self, route: AdapterRoute, root: nn.Module, vectors: Mapping[int, AdapterVector]) -> None:
         """Send each of these rows through its vector and that vector's head."""
         self.add_matrices(route, list(vectors), torch.stack(list(map(to_plain_tensor, vectors.values()))))
         heads = {row: vector.head for row, vector in vectors.items()}
         for head in {id(head): head for head in heads.values() if head is not None}.values():
             self.add_head(route, root, [row for row, other in heads.items() if other is head], head["tensors"])
 
-    def add_matrices(self, route: Route, rows: Sequence[int], vectors: Tensor) -> None:
+    def add_matrices(self, route: AdapterRoute, rows: Sequence[int], vectors: Tensor) -> None:
         dtype = self.layers[0].base_layer.weight.dtype
         is_rounded_now = dtype.is_floating_point and not vectors.requires_grad  # or else at each layer and token
         vectors = vectors.to(self.device, dtype if is_rounded_now else None)  # type: ignore[arg-type]
@@ -149,8 +158,11 @@ class Attachment:
             matrices = part.view(-1, adapter.rank, adapter.rank).to(layer.get_device("weight"))
             route.add_term(layer.name, adapter.bases[0], rows, matrices, adapter.scaling)
 
-    def add_head(self, route: Route, root: nn.Module, rows: Sequence[int], tensors: Mapping[str, Tensor]) -> None:
-        heads, tensors = {}, {**tensors, **self.identity_tensors}
+    def add_head(
+        self, route: AdapterRoute, root: nn.Module, rows: Sequence[int], tensors: Mapping[str, Tensor]
+    ) -> None:
+        heads = {}
+        tensors = {**tensors, **self.identity_tensors}
         for name, wrapper in get_module_wrappers(root).items():
             targets = wrapper.original_module.state_dict(prefix=f"{name}.")
             keys = targets.keys() & tensors.keys()

@@ -65,7 +65,8 @@ class AdapterBank(MutableMapping[str, AdapterVector]):
         max_revisions: int = 3,
     ) -> Self:
         """A new, empty bank for adapters like the model's. `dtype` may also be float16, bfloat16, "int8" or "int4"."""
-        schema, settings = BankSchema.from_model(model, adapter_name, dtype), BankSettings()
+        schema = BankSchema.from_model(model, adapter_name, dtype)
+        settings = BankSettings()
         settings.max_revisions = _validate_max_revisions(max_revisions)
         store = RecordStore(path, read_only=False)
         try:
@@ -81,8 +82,10 @@ class AdapterBank(MutableMapping[str, AdapterVector]):
     def _load_schema(self, parts: list[bytes]) -> Identity:
         self.schema = BankSchema.from_parts(*parts)
         self.schema.build_config()  # rejects a newer adapter format
-        self._codec, self.dtype = EntryCodec(self.schema), DTYPES[self.schema.dtype_name]
-        self.vector_size, self.vector_bytes = self._codec.size, self._codec.vector_bytes
+        self._codec = EntryCodec(self.schema)
+        self.dtype = DTYPES[self.schema.dtype_name]
+        self.vector_size = self._codec.size
+        self.vector_bytes = self._codec.vector_bytes
         identity = tuple(build_record(name, data).checksum for (_, name), data in zip(SCHEMA_KEYS, parts, strict=True))
         self._codecs[identity] = self._codec
         self.store.identity = identity
@@ -208,7 +211,8 @@ class AdapterBank(MutableMapping[str, AdapterVector]):
                 yield key, entry._replace(vector=original.vector) if source.dtype == self.dtype else entry
 
     def _write_entries(self, transaction: Transaction, entries: Iterable[tuple[bytes, StoredEntry]]) -> None:
-        settings, page_size = transaction.settings, max(1, min(_PAGE_SIZE, _PAGE_BYTES // self.vector_bytes))
+        settings = transaction.settings
+        page_size = max(1, min(_PAGE_SIZE, _PAGE_BYTES // self.vector_bytes))
         needs_head = bool(self.schema.shared.others) and not _has_default_head(settings)
         revision = settings.last_revision + 1
         for page in map(dict, batched(entries, page_size)):

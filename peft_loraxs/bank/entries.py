@@ -26,7 +26,9 @@ from .revisions import StoredEntry
 from .schema import DTYPES, BankSchema
 
 _BITS = {"int8": 8, "int4": 4}
-_SETTINGS_KEY, _COUNTS_KEY, _MEANS_KEY = "settings", "class_counts", "class_means"
+_SETTINGS_KEY = "settings"
+_COUNTS_KEY = "class_counts"
+_MEANS_KEY = "class_means"
 _SINGLE_THREAD_VALUES = 32_000  # torch splits anything larger among threads
 _SMALL_CHANGE = 0.5  # relative to the vector's norm. Rounding to 4 bits adds an error of about 0.1.
 STATISTICS_FILE = "class_statistics.safetensors"
@@ -34,7 +36,8 @@ STATISTICS_FILE = "class_statistics.safetensors"
 
 class EntryCodec:
     def __init__(self, schema: BankSchema) -> None:
-        self.schema, self.size = schema, sum(schema.sizes)
+        self.schema = schema
+        self.size = sum(schema.sizes)
         self.bits = _BITS.get(schema.dtype_name)
         self.float_dtype = torch.float32 if self.bits else DTYPES[schema.dtype_name]
         self.vector_bytes = self.size * self.float_dtype.itemsize
@@ -107,7 +110,8 @@ class EntryCodec:
 
 def _check_head(head: Head, default: Head | None) -> Head:
     """`head` must be like the bank's `default`, which is returned. Only the number of classes may differ."""
-    actual, expected = head["tensors"], {} if default is None else default["tensors"]
+    actual = head["tensors"]
+    expected = {} if default is None else default["tensors"]
     if default is None or actual.keys() != expected.keys():
         key = min(actual.keys() ^ expected.keys())
         raise ValueError(f"only one of the adapter and the bank has {key} in its modules_to_save.")

@@ -12,7 +12,7 @@ from datetime import UTC, datetime
 from typing import NamedTuple
 
 from .records import SETTINGS_KEY, Snapshot, Transaction, decode_name, encode_name
-from .storage.protocol import Key
+from .storage import Key
 
 _KEY_PATTERN = re.compile(r"lxs_([0-9a-f]{16})_[0-9a-f]{64}")
 

@@ -13,7 +13,8 @@ _NAMES_PER_QUERY = 200
 
 
 def describe_bank(bank: AdapterBank) -> dict[str, object]:
-    config, settings = bank.config, bank.settings
+    config = bank.config
+    settings = bank.settings
     fields = {
         "entries": len(bank),
         "base_model": config.base_model_name_or_path,
@@ -27,7 +28,8 @@ def describe_bank(bank: AdapterBank) -> dict[str, object]:
 
 
 def describe_entry(bank: AdapterBank, name: str) -> dict[str, object]:
-    vector, current = bank[name], bank.list_revisions(name)[-1]
+    vector = bank[name]
+    current = bank.list_revisions(name)[-1]
     fields = {"name": name, "revision": current.number, "bytes": current.size_bytes, "norm": float(vector.norm())}
     statistics = vector.head and vector.head.get("statistics")
     return fields | {"classes": vector.labels, "class_counts": statistics["counts"].tolist() if statistics else None}
@@ -82,7 +84,8 @@ def join_banks(
         for names in () if overwrite else batched(other, _NAMES_PER_QUERY):
             if shared := [name for earlier in (bank, *others[:index]) for name in earlier.get_many(names)]:
                 raise ValueError(
-                    f"There is already an entry named {shared[0]!r}, so nothing was changed. `overwrite=True` replaces it."
+                    f"There is already an entry named {shared[0]!r}, so nothing was changed. "
+                    "`overwrite=True` replaces it."
                 )
     check_similar_names(chain.from_iterable(others), bank, allow_similar_names)
     for other in others:

@@ -58,8 +58,8 @@ class RunProgress:
     def find_deleted_users(self, transaction: Transaction, names: Collection[str]) -> set[str]:
         """A missing marker counts too, since a deletion could then have gone unrecorded."""
         with _edit_markers(transaction, map(hash_name, names)) as markers:
-            own = {name: markers[hash_name(name)].get(self.row_digests[name]) for name in names}
-        return {name for name, marker in own.items() if marker is None or marker.state == "deleted"}
+            run_markers = {name: markers[hash_name(name)].get(self.row_digests[name]) for name in names}
+        return {name for name, marker in run_markers.items() if marker is None or marker.state == "deleted"}
 
     def record_outcomes(self, transaction: Transaction, names: Collection[str], written: Collection[str]) -> None:
         with _edit_markers(transaction, map(hash_name, names)) as markers:

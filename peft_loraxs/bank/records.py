@@ -9,8 +9,7 @@ from contextlib import closing, contextmanager
 from dataclasses import asdict, dataclass
 from typing import Literal
 
-from .storage import BankError, BankLocation, open_storage
-from .storage.protocol import BANK_VERSION, TABLES, Key, Reader, Record, Table, Writer
+from .storage import BANK_VERSION, TABLES, BankError, BankLocation, Key, Reader, Record, TableName, Writer, open_storage
 
 MAX_NAME_BYTES = 65_536
 SCHEMA_KEYS: list[Key] = [("shared", b"config"), ("shared", b"layout"), ("shared", b"tensors")]
@@ -67,7 +66,7 @@ class Snapshot:
             raise BankError(f"{self.store.location} has the newer bank format {fields['format']}. Upgrade peft_loraxs.")
         return BankSettings(**{key: x for key, x in fields.items() if key not in ("format", "has_legacy_entries")})
 
-    def iter_keys(self, table: Table, page_size: int = _RECORDS_PER_PAGE) -> Iterator[list[bytes]]:
+    def iter_keys(self, table: TableName, page_size: int = _RECORDS_PER_PAGE) -> Iterator[list[bytes]]:
         after = None
         while page := self.reader.list_keys(table, after, page_size):
             yield page
@@ -79,9 +78,10 @@ class Transaction(Snapshot):
 
     def __init__(self, store: RecordStore, writer: Writer) -> None:
         super().__init__(store, writer)
-        self.writer, self.settings = writer, self.read_settings()
+        self.writer = writer
+        self.settings = self.read_settings()
 
-    def put_data(self, table: Table, items: Mapping[bytes, bytes]) -> None:
+    def put_data(self, table: TableName, items: Mapping[bytes, bytes]) -> None:
         self.writer.put_records(table, [(name, build_record(name, data)) for name, data in items.items()])
 
 
@@ -89,8 +89,10 @@ class RecordStore:
     accept_schema: Callable[[list[bytes]], Identity]  # called if the stored schema has changed. It may raise.
 
     def __init__(self, location: BankLocation, read_only: bool) -> None:
-        self.storage, self.read_only = open_storage(location, read_only), read_only
-        self.location, self.is_closed = self.storage.location, False
+        self.storage = open_storage(location, read_only)
+        self.read_only = read_only
+        self.location = self.storage.location
+        self.is_closed = False
         self.identity: Identity = ()  # of the schema that the caller has read
         self._writing_threads: set[int] = set()
 
@@ -104,7 +106,7 @@ class RecordStore:
     def read_schema(self) -> list[bytes]:
         """Return the schema's parts."""
         if not self.storage.has_bank():
-            raise FileNotFoundError(f"There is no adapter bank at {self.location}.")
+            raise FileNotFoundError(f"There is not an adapter bank at {self.location}.")
         records = self.read_records(SCHEMA_KEYS)
         if len(records) < len(SCHEMA_KEYS):
             raise BankError(f"{self.location} is damaged: its config or SVD metadata is missing.")
@@ -120,7 +122,7 @@ class RecordStore:
     def read_settings(self) -> BankSettings:
         return self.run_read(Snapshot.read_settings, is_single_query=True)
 
-    def iter_keys(self, table: Table) -> Iterator[bytes]:
+    def iter_keys(self, table: TableName) -> Iterator[bytes]:
         """One page at a time, so that no transaction stays open while the caller works."""
         page: list[bytes] = []
 

@@ -9,7 +9,7 @@ from datetime import UTC, datetime
 from typing import NamedTuple
 
 from .records import Snapshot, Transaction, build_record, decode_name, encode_name
-from .storage.protocol import Key, Record
+from .storage import Key, Record
 
 _HEADER = struct.Struct("<QII")  # the revision, its Unix time, and the length of its vector
 _LEGACY_REVISION = 1
@@ -61,14 +61,20 @@ def write_entries(
     transaction: Transaction, entries: Mapping[bytes, StoredEntry], current: Mapping[bytes, StoredEntry]
 ) -> None:
     """Write `entries` as the transaction's revision, and move `current` into the history."""
-    settings, timestamp = transaction.settings, int(time.time())
-    records, archived, expired = [], [], list[bytes]()
+    settings = transaction.settings
+    timestamp = int(time.time())
+    records = []
+    archived = []
+    expired = list[bytes]()
     for name, entry in entries.items():
-        head, earlier = entry.head, tuple[int, ...]()
+        head = entry.head
+        earlier = tuple[int, ...]()
         if (previous := current.get(name)) is not None:
-            head, earlier = previous.head if head is None else head, previous.earlier_revisions
+            head = previous.head if head is None else head
+            earlier = previous.earlier_revisions
             if previous.revision != settings.last_revision and settings.max_revisions > 1:
-                key, earlier = _get_history_key(name, previous.revision), (previous.revision, *earlier)
+                key = _get_history_key(name, previous.revision)
+                earlier = (previous.revision, *earlier)
                 archived.append((key, _serialize_entry(key, previous._replace(earlier_revisions=()))))
             expired += [_get_history_key(name, revision) for revision in earlier[settings.max_revisions - 1 :]]
         entry = StoredEntry(

@@ -15,7 +15,7 @@ from peft.utils import CONFIG_NAME
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from ..basis import Record, get_working_dtype
+from ..basis import BasisRecord, get_working_dtype
 from ..basis.frozen import is_same_output
 from ..checkpoint.base_check import check_same_base
 from ..checkpoint.model_state import get_base_model
@@ -111,11 +111,15 @@ class BankSchema:
 
     def build_adapter(self, vector: AdapterVector) -> tuple[LoraXSConfig, SavedAdapter]:
         """Return one of the bank's vectors as a complete adapter."""
-        config, head, values = self.build_config(), vector.head, vector.as_subclass(Tensor)
+        config = self.build_config()
+        head = vector.head
+        values = vector.as_subclass(Tensor)
         parts = zip(self.layers, values.split(self.sizes), strict=True)
         saved = replace(self.shared, matrices={layer.name: part.view(layer.rank, -1) for layer, part in parts})
         if head is not None:
-            saved.others, config.labels, config.problem_type = head["tensors"], head["labels"], head["problem_type"]
+            saved.others = head["tensors"]
+            config.labels = head["labels"]
+            config.problem_type = head["problem_type"]
         return config, saved
 
     def build_vector(self, config: LoraXSConfig, saved: SavedAdapter) -> AdapterVector:
@@ -161,11 +165,11 @@ class BankSchema:
             )
 
 
-def _find_layer_signs(layer: LayerSpec, ours: Record, theirs: Record) -> Tensor:
-    if (rank := len(theirs.anchor.sigma)) != layer.rank:
+def _find_layer_signs(layer: LayerSpec, expected: BasisRecord, actual: BasisRecord) -> Tensor:
+    if (rank := len(actual.anchor.sigma)) != layer.rank:
         raise ValueError(f"The bank has rank {layer.rank} at {layer.name}, and the other has rank {rank}.")
-    signs = theirs.anchor.find_signs(ours.anchor)
-    if signs is not None and ((signs < 0).any() or is_same_output(ours.fingerprint, theirs.fingerprint)):
+    signs = actual.anchor.find_signs(expected.anchor)
+    if signs is not None and ((signs < 0).any() or is_same_output(expected.fingerprint, actual.fingerprint)):
         return signs
     raise ValueError(
         f"The bank has another basis at {layer.name}: it comes from another base model, or from another precision or "

@@ -2,13 +2,13 @@
 
 from .arithmetic import get_working_dtype, use_full_precision
 from .decompose import Matrix
-from .frozen import Basis, Record, check_fit, create_bases, restore_bases
+from .frozen import Basis, BasisRecord, check_fit, create_bases, restore_bases
 from .svd import Triplets
 
 __all__ = [
     "Basis",
     "Matrix",
-    "Record",
+    "BasisRecord",
     "Triplets",
     "check_fit",
     "create_bases",

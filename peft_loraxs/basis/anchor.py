@@ -117,13 +117,16 @@ def align_to_anchor(anchor: Anchor, triplets: Triplets) -> tuple[Triplets, float
 
     Also returns the leave-one-out residual, which tracks the relative error of the result.
     """
-    rank, probe_count, sigma = len(anchor.sigma), anchor.probe_count, triplets.sigma.cpu().double()
+    rank = len(anchor.sigma)
+    probe_count = anchor.probe_count
+    sigma = triplets.sigma.cpu().double()
     saved = anchor.sketch[:, :probe_count].double() * anchor.coarseness / _STEPS_PER_UNIT
     candidates = project_onto_probes(triplets.right)[:, :probe_count].double()
     shift = sigma[:rank] - anchor.sigma
     moved = 2 * (shift - shift.quantile(0.5)).abs().quantile(0.5) + 1e-6 * sigma[0] + 1e-30
     # Few singular values say little about how far the weights moved, so wider priors compete on their residual.
-    widths, rounding = (1,) if rank >= 8 else (1, 30, 1000), 2e-4 * anchor.coarseness**2
+    widths = (1,) if rank >= 8 else (1, 30, 1000)
+    rounding = 2e-4 * anchor.coarseness**2
     fits = [_fit_ridge(saved, candidates, sigma, moved * width, rounding) for width in widths]
     gain, residual = min(fits, key=lambda fit: fit[1])
     # At high ranks a vector spreads over more neighbours than its probes can tell apart. Orthogonality to the

@@ -64,7 +64,8 @@ def add_product(matrix: Tensor, first: Tensor, second: Tensor) -> None:
     if matrix.stride(0) < matrix.stride(1):
         matrix, first, second = matrix.T, second.T, first.T
     dtype = get_working_dtype(matrix.dtype)
-    first, second = first.to(matrix.device, dtype), second.to(matrix.device, dtype)
+    first = first.to(matrix.device, dtype)
+    second = second.to(matrix.device, dtype)
     if matrix.dtype == dtype:
         matrix.addmm_(first, second)
         return

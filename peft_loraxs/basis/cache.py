@@ -47,7 +47,8 @@ def pack_triplets(triplets: Triplets) -> bytes:
 
 
 def unpack_triplets(data: Buffer, weight: Tensor, k: int) -> Triplets:
-    values, split = from_bytes(data, get_working_dtype(weight.dtype)).to(weight.device), k * weight.shape[1]
+    values = from_bytes(data, get_working_dtype(weight.dtype)).to(weight.device)
+    split = k * weight.shape[1]
     return Triplets(values[:split].view(k, -1), values[split:].view(k, -1))
 
 
@@ -84,7 +85,8 @@ class BasisCache:
     def store_entry(self, key: ContentKey, triplets: Triplets) -> None:
         if self.directory is None:
             return
-        data, partial = pack_triplets(triplets), self.directory / f"{uuid.uuid4().hex}.partial"
+        data = pack_triplets(triplets)
+        partial = self.directory / f"{uuid.uuid4().hex}.partial"
         self.has_grown = True
         with suppress(OSError):
             self.directory.mkdir(parents=True, exist_ok=True)
@@ -97,7 +99,8 @@ class BasisCache:
     def evict_entries(self) -> None:
         if self.directory is None or not self.has_grown:
             return
-        entries, total = [], 0
+        entries = []
+        total = 0
         with suppress(OSError):
             for path in self.directory.iterdir():
                 if _CACHE_FILE.fullmatch(path.name):
@@ -116,6 +119,8 @@ def _compute_checksum(key: ContentKey, data: Buffer) -> bytes:
 
 def _is_solution(triplets: Triplets, key: ContentKey) -> bool:
     """Test (UΣ)ᵀW = Σ²Vᵀ on the key's probe, which needs no second pass over the weight."""
-    (right, left), squares = triplets, triplets.sigma.square()
-    actual, expected = left @ key.image.to(left), squares * (right @ key.probe.to(right))
+    right, left = triplets
+    squares = triplets.sigma.square()
+    actual = left @ key.image.to(left)
+    expected = squares * (right @ key.probe.to(right))
     return bool(torch.dist(actual, expected) <= 1e-3 * squares.norm())

@@ -38,7 +38,8 @@ def decompose_matrices(matrices: Sequence[Matrix], extra: Callable[[int], int]) 
     for index, matrix in enumerate(matrices):
         groups[matrix.shape, min(matrix.rank + extra(matrix.rank), *matrix.shape), matrix.exact].append(index)
     largest = max((4 * rows * columns for (rows, columns), _, _ in groups), default=0)
-    cache, results = BasisCache(), {}
+    cache = BasisCache()
+    results = {}
     with use_full_precision(), tqdm(total=len(matrices), desc="LoRA-XS bases", unit="matrix", delay=2) as progress:
         for (_, k, exact), indices in groups.items():
             job = _Job(k, exact, largest, cache)

@@ -19,7 +19,7 @@ _REJECT_ABOVE_MEDIAN = 0.5
 _REJECT_ABOVE = 0.8
 
 
-class Record(NamedTuple):
+class BasisRecord(NamedTuple):
     fingerprint: Tensor  # bfloat16, (32,): see `compute_output_fingerprint`
     anchor: Anchor
     stored: Triplets | None  # the basis itself, where it is not to be computed again
@@ -88,10 +88,10 @@ class Basis:
             self.triplets = self.cast_factors(device, self.triplets.right.dtype)
             self._casts = {}
 
-    def to_record(self, store: bool = False) -> Record:
-        return Record(self.fingerprint, self.anchor, self.triplets if store or self.must_store else None)
+    def to_record(self, store: bool = False) -> BasisRecord:
+        return BasisRecord(self.fingerprint, self.anchor, self.triplets if store or self.must_store else None)
 
-    def matches_record(self, record: Record) -> bool:
+    def matches_record(self, record: BasisRecord) -> bool:
         """Whether the record describes this basis, up to the rounding of another machine."""
         if record.stored is not None:
             return all(torch.equal(a.cpu(), b.cpu()) for a, b in zip(self.triplets, record.stored, strict=True))
@@ -105,7 +105,8 @@ def is_same_output(first: Tensor, second: Tensor) -> bool:
 
 def compute_distance(first: Tensor, second: Tensor) -> float:
     """Relative to the smaller of the two, so that halving a weight counts as much as doubling it."""
-    first, second = first.double(), second.double()
+    first = first.double()
+    second = second.double()
     return float(torch.dist(first, second) / torch.minimum(first.norm(), second.norm()).clamp_min(1e-300))
 
 
@@ -120,7 +121,7 @@ def create_bases(matrices: Sequence[Matrix]) -> list[Basis]:
         return [Basis.from_weight_svd(triplets, matrix.rank) for matrix, triplets in zip(matrices, solved, strict=True)]
 
 
-def restore_bases(matrices: Sequence[Matrix], records: Sequence[Record]) -> list[Basis]:
+def restore_bases(matrices: Sequence[Matrix], records: Sequence[BasisRecord]) -> list[Basis]:
     """The basis that each record describes, on the weights at hand, with its residual."""
     bases: dict[int, Basis] = {}
     anchored = [index for index, record in enumerate(records) if record.stored is None]
@@ -149,7 +150,8 @@ def restore_bases(matrices: Sequence[Matrix], records: Sequence[Record]) -> list
                 )
         # On unchanged weights the decomposition of a new adapter is enough, which is cheaper and often cached.
         # The first matrix shows whether that is worth trying on the others.
-        probe, rest = anchored[:1], anchored[1:]
+        probe = anchored[:1]
+        rest = anchored[1:]
         try_restore(probe, _count_edge_vectors)
         if rest and probe[0] in bases:
             try_restore(rest, _count_edge_vectors)

@@ -13,7 +13,7 @@ _TOLERANCE = {torch.float32: 1e-5, torch.float64: 1e-13}
 _WIDEST_SPECTRUM = 100  # beyond this σ₁/σₖ, squaring the weight costs σₖ too many digits
 _GRAM_STRIPS = 4
 _CACHED_VALUES = 1 << 20  # a core's share of the last-level cache
-_SPARE = 8  # vectors beyond k that join the float64 finish, so that the k-th is told from its neighbours
+_OVERSAMPLING = 8  # vectors beyond k that join the float64 finish, so that the k-th is told from its neighbours
 
 
 class Triplets(NamedTuple):
@@ -48,7 +48,8 @@ def compute_top_triplets(weights: Sequence[Tensor], k: int, exact: bool = False)
 
 def estimate_workspace_bytes(shape: tuple[int, int], k: int) -> int:
     """Roughly the memory that one weight takes while it is solved."""
-    long, short = max(shape), min(shape)
+    long = max(shape)
+    short = min(shape)
     operator = short if _should_use_gram_matrix(long, short, k) else long
     return 4 * short * (operator + 3 * min(estimate_vector_count(k, short), short))
 
@@ -73,11 +74,13 @@ def _compute_gram_eigenvectors(talls: Sequence[Tensor], k: int, dtype: torch.dty
         return _compute_dense_eigenvectors(_compute_gram_matrices(talls, dtype), k)
     if _should_use_gram_matrix(long, short, k):
         grams = _compute_gram_matrices(talls, dtype)
-        vectors, trusted = compute_top_eigenvectors(lambda rows: rows @ grams, grams, k, _SPARE, _TOLERANCE[dtype])
+        vectors, trusted = compute_top_eigenvectors(
+            lambda rows: rows @ grams, grams, k, _OVERSAMPLING, _TOLERANCE[dtype]
+        )
     else:
         stack = _stack_matrices(talls, dtype)
         vectors, trusted = compute_top_eigenvectors(
-            partial(_multiply_by_gram_matrix, stack), stack, k, _SPARE, _TOLERANCE[dtype]
+            partial(_multiply_by_gram_matrix, stack), stack, k, _OVERSAMPLING, _TOLERANCE[dtype]
         )
     for index, is_trusted in enumerate(trusted.tolist()):
         if not is_trusted:
@@ -89,9 +92,11 @@ def _multiply_by_gram_matrix(stack: Tensor, rows: Tensor) -> Tensor:
     """`rows @ WᵀW`. On a CPU each core takes a strip of W through both products while it is still in cache."""
     if not stack.is_cpu or len(stack) > 1:
         return rows @ stack.mT @ stack
-    cores, height = torch.get_num_threads(), max(64, _CACHED_VALUES // stack.shape[2])
+    cores = torch.get_num_threads()
+    height = max(64, _CACHED_VALUES // stack.shape[2])
     even = stack.shape[1] - stack.shape[1] % (cores * height)
-    rest, sums = stack[:, even:], rows.new_zeros(cores, *rows.shape[1:])
+    rest = stack[:, even:]
+    sums = rows.new_zeros(cores, *rows.shape[1:])
     for strips in stack[0, :even].unflatten(0, (even // (cores * height), cores, height)):
         sums.baddbmm_(torch.bmm(rows.expand_as(sums), strips.mT), strips)
     return sums.sum(0, keepdim=True).baddbmm_(rows @ rest.mT, rest)
@@ -127,7 +132,7 @@ def _compute_gram_matrices(talls: Sequence[Tensor], dtype: torch.dtype) -> Tenso
 
 
 def _compute_dense_eigenvectors(grams: Tensor, k: int) -> Tensor:
-    return torch.linalg.eigh(grams).eigenvectors[:, :, -k - _SPARE :].flip(2).mT.contiguous()
+    return torch.linalg.eigh(grams).eigenvectors[:, :, -k - _OVERSAMPLING :].flip(2).mT.contiguous()
 
 
 def _refine_triplets(weights: Sequence[Tensor], right: Tensor, k: int) -> list[Triplets]:
@@ -153,19 +158,23 @@ def compute_top_eigenvectors(
 
     `like` gives the batch (first axis), the size (last axis), the dtype and the device.
     """
-    batch, size = like.shape[0], like.shape[-1]
+    batch = like.shape[0]
+    size = like.shape[-1]
     width = 8 if size < 2048 else 16
     block = _orthonormalize_rows(draw_seeded_normal(width, size, like=like)).expand(batch, -1, -1)
-    space, projected = like.new_empty(batch, 0, size), like.new_empty(batch, 0, 0)
+    space = like.new_empty(batch, 0, size)
+    projected = like.new_empty(batch, 0, 0)
     # On a CPU, a step with a large operator costs more than a check, so the checks come early and often.
     goal, growth = (3.0 * k + 128, 1.125) if like.is_cpu and size >= 2048 else (estimate_vector_count(k, size), 1.25)
     while True:
-        start, stop = space.shape[1], -(-int(goal) // width) * width
+        start = space.shape[1]
+        stop = -(-int(goal) // width) * width
         space = torch.nn.functional.pad(space, (0, 0, 0, stop - start))
         projected = torch.nn.functional.pad(projected, (0, stop - start, 0, stop - start))
         for end in range(start + width, stop + 1, width):
             space[:, end - width : end] = block
-            subspace, image = space[:, :end], operator(block)
+            subspace = space[:, :end]
+            image = operator(block)
             overlap = image @ subspace.mT
             projected[:, end - width : end, :end] = overlap
             remainder = image.baddbmm_(overlap, subspace, alpha=-1)
@@ -174,7 +183,8 @@ def compute_top_eigenvectors(
             block = _orthonormalize_rows(block.baddbmm_(block @ subspace.mT, subspace, alpha=-1))
 
         values, mix = torch.linalg.eigh(projected.nan_to_num(0, 0, 0))
-        values, mix = values[:, -k:].flip(1), mix[:, :, -k - spare :].flip(2).mT
+        values = values[:, -k:].flip(1)
+        mix = mix[:, :, -k - spare :].flip(2).mT
         rounding = torch.finfo(like.dtype).eps * values[:, :1]
         limit = tolerance * values + rounding
         unfinished = ((mix[:, :k, -width:] @ remainder).norm(dim=2) > limit).any()
@@ -196,5 +206,6 @@ def _orthonormalize_rows(rows: Tensor) -> Tensor:
 
 def _has_repeated_eigenvalues(values: Tensor, width: int) -> Tensor:
     """A block sees at most `width` copies of an eigenvalue, and smaller values would take the others' place."""
-    first, last = values[:, : -width + 1], values[:, width - 1 :]
+    first = values[:, : -width + 1]
+    last = values[:, width - 1 :]
     return ((first - last < 1e-5 * first) & (last - values[:, -1:] > 1e-5 * values[:, :1])).any(1)

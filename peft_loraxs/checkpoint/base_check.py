@@ -40,11 +40,14 @@ def compute_base_fingerprint(root: nn.Module) -> None:
     state = get_model_state(root)
     if state.sketches is not None:
         return
-    parameters, layers = _list_base_parameters(root), {layer.name: layer for layer in get_adapted_layers(root)}
+    parameters = _list_base_parameters(root)
+    layers = {layer.name: layer for layer in get_adapted_layers(root)}
     if not all(weights.is_readable(*location) for location in parameters.values()):
         return
-    names, is_new = _Names(root), build_untrained_test(root)
-    sketches, read_before = dict[str, TensorSketch](), {}
+    names = _Names(root)
+    is_new = build_untrained_test(root)
+    sketches = dict[str, TensorSketch]()
+    read_before = {}
     with use_full_precision():
         for name, (module, key) in parameters.items():
             parameter = getattr(module, key)
@@ -106,8 +109,8 @@ def _reject_changes(changes: dict[str, float]) -> None:
             f"This adapter was trained on other base weights: {len(changes)} of the model's tensors differ by more "
             f"than rounding or quantization explains, such as {worst} by {changes[worst]:.1%}. Load the base model "
             "that it was trained on. To try it on this one all the same, load it inside `with "
-            "peft_loraxs.allow_other_base():`, or pass `allow_other_base=True`. If the base checkpoint does not hold that "
-            "layer, it belongs in modules_to_save."
+            "peft_loraxs.allow_other_base():`, or pass `allow_other_base=True`. If the base checkpoint does not hold "
+            "that layer, it belongs in modules_to_save."
         )
 
 
@@ -123,7 +126,8 @@ class _Names:
     """Names for sketches that stay the same under another task head, and after the vocabulary has grown."""
 
     def __init__(self, root: PreTrainedModel) -> None:
-        self.heads, self.kind = get_head_names(root), type(root).__name__
+        self.heads = get_head_names(root)
+        self.kind = type(root).__name__
         self.is_bare = getattr(root, "base_model", None) is root
         self.body = "" if self.is_bare else f"{getattr(root, 'base_model_prefix', '')}."
         self.vocabularies = {module.num_embeddings for module in root.modules() if isinstance(module, nn.Embedding)}

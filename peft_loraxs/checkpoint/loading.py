@@ -18,7 +18,7 @@ from ..layers.adapter import find_bases
 from ..layers.heads import get_class_count, get_class_layer, get_head_tensors, resize_classes
 from .base_check import check_base
 from .model_state import apply_settings, get_base_model, get_model_state
-from .readiness import finish_change
+from .readiness import finalize_adapter
 from .saving import get_embedding_names, get_key_prefix
 from .undo import Change, rollback_on_error, running_change
 
@@ -42,17 +42,17 @@ def track_load(after_injection: Callable[[str], None] | None = None) -> Iterator
             if change.awaiting_file:
                 raise ImportError("This release of PEFT or transformers loads past peft_loraxs. Upgrade peft_loraxs.")
             for root, name in change.adapters:  # weights offloaded to disk can be read only now
-                finish_change(root, name)
+                finalize_adapter(root, name)
 
 
-def snapshot_model(change: Change, model: nn.Module, adapter_name: str, *extra: object) -> None:
+def save_model_state(change: Change, model: nn.Module, adapter_name: str, *extra: object) -> None:
     root = get_base_model(model)
     settings = [getattr(root, name, None) for name in ("config", "generation_config", "loraxs_state")]
-    change.snapshot_objects(model, *(thing for thing in settings if hasattr(thing, "__dict__")), *extra)
+    change.save_objects(model, *(thing for thing in settings if hasattr(thing, "__dict__")), *extra)
     change.adapters.append((root, adapter_name))
 
 
-def expect_reload(change: Change, model: PeftModel | PreTrainedModel, adapter_name: str, saved: PeftConfig) -> None:
+def validate_reload(change: Change, model: PeftModel | PreTrainedModel, adapter_name: str, saved: PeftConfig) -> None:
     """Before a file is loaded into an adapter that exists, whose config stays in place."""
     config = model.peft_config[adapter_name]
     if not isinstance(saved, LoraXSConfig):
@@ -73,14 +73,15 @@ def expect_reload(change: Change, model: PeftModel | PreTrainedModel, adapter_na
                 f"The file was saved with another lora_alpha or r than adapter {adapter_name!r} has at {layer.name}. "
                 "Load it under a new name."
             )
-    snapshot_model(change, model, adapter_name, config)
+    save_model_state(change, model, adapter_name, config)
     for key, parameter in model.named_parameters():
         if f".{adapter_name}." in key:
-            change.snapshot_values(parameter)
+            change.save_values(parameter)
     config.stop_token_ids = saved.stop_token_ids
     config.encoder_settings = saved.encoder_settings
     if saved.labels:
-        config.labels, config.problem_type = saved.labels, saved.problem_type
+        config.labels = saved.labels
+        config.problem_type = saved.problem_type
     if adapter_name in layers[0].active_adapters:
         apply_settings(get_base_model(model), config)
 
@@ -99,8 +100,10 @@ def prepare_tensors_to_load(
     model: PeftModel | PreTrainedModel, adapter_name: str, state_dict: Mapping[str, Tensor]
 ) -> dict[str, Tensor]:
     """PEFT's hook. Check the entire file, give the adapter its bases, and return the tensors under the model's keys."""
-    root, change = get_base_model(model), running_change.get()
-    saved, layers = SavedAdapter.from_tensors(state_dict), get_adapted_layers(root, adapter_name)
+    root = get_base_model(model)
+    change = running_change.get()
+    saved = SavedAdapter.from_tensors(state_dict)
+    layers = get_adapted_layers(root, adapter_name)
     infix = f".modules_to_save.{adapter_name}."  # PEFT has put it into the keys of modules_to_save
     heads = {key.replace(infix, "."): saved.others[key] for key in saved.others if infix in key}
     embeddings = {key: tensor for key, tensor in saved.others.items() if infix not in key}
@@ -127,10 +130,8 @@ def prepare_tensors_to_load(
     get_model_state(root).is_ready = False
     tensors = {key: tensor.to(targets[key.replace(infix, ".")].dtype) for key, tensor in saved.others.items()}
     for layer, adapter in adapters.items():
-        records, key = (
-            adapter.get_records() if adapter in resolved else saved.records[layer.name],
-            f"{layer.name}.loraxs_R",
-        )
+        records = adapter.get_records() if adapter in resolved else saved.records[layer.name]
+        key = f"{layer.name}.loraxs_R"
         tensors[f"{key}.{adapter_name}.weight"] = saved.matrices[layer.name]
         tensors[f"{key}.{adapter_name}.{EXTRA_STATE_KEY}"] = serialize_records(records)
     prefix = get_key_prefix(model)
@@ -139,7 +140,8 @@ def prepare_tensors_to_load(
 
 def _check_layers(saved: SavedAdapter, layers: list[LoraXSLayer], adapter_name: str) -> None:
     for layer in layers:
-        expected, matrix = weights.get_full_shape(layer.adapters[adapter_name].weight), saved.matrices.get(layer.name)
+        expected = weights.get_full_shape(layer.adapters[adapter_name].weight)
+        matrix = saved.matrices.get(layer.name)
         if adapter_name in layer.merged_adapters:
             raise ValueError(f"Adapter {adapter_name!r} is merged: unmerge it before loading into it.")
         if matrix is None:
@@ -184,7 +186,8 @@ def _get_embedding_tensors(root: nn.Module) -> dict[str, Tensor]:
 
 def _fit_classes(root: nn.Module, adapter_name: str, heads: Mapping[str, Tensor], config: LoraXSConfig) -> None:
     """A base model is built with two classes unless it is told otherwise. The adapter's head has its own number."""
-    class_layer, count = get_class_layer(root, adapter_name), get_class_count(root, heads)
+    class_layer = get_class_layer(root, adapter_name)
+    count = get_class_count(root, heads)
     if class_layer is None or count is None:
         return
     if config.labels is None and class_layer[1].out_features != count:  # format 1 has no class names

@@ -74,7 +74,8 @@ def record_labels(root: PreTrainedModel, config: LoraXSConfig, adapter_name: str
     """From the model into the adapter's config."""
     class_layer = get_class_layer(root, adapter_name)
     if class_layer is not None and class_layer[1].out_features == len(names := root.config.id2label):
-        config.labels, config.problem_type = [str(names[index]) for index in sorted(names)], root.config.problem_type
+        config.labels = [str(names[index]) for index in sorted(names)]
+        config.problem_type = root.config.problem_type
 
 
 def fit_new_head(root: PreTrainedModel, config: LoraXSConfig, adapter_name: str) -> None:

@@ -16,7 +16,7 @@ from ..basis.decompose import get_world_size
 from ..compat.patches import is_first_rank_loading
 from ..compat.torch_internals import get_active_ddp_group
 from ..layers import LayerAdapter, get_adapted_layers
-from ..layers.adapter import make_ready
+from ..layers.adapter import initialize_bases
 from .base_check import run_waiting_checks
 from .model_state import get_model_state
 
@@ -26,7 +26,7 @@ def prepare_adapter(root: nn.Module, adapter_name: str) -> None:
     run_waiting_checks(root)
     waiting = {layer: layer.adapters[adapter_name] for layer in get_adapted_layers(root, adapter_name)}
     # An R on the meta device is about to be loaded, and its file will say what its bases are.
-    make_ready(
+    initialize_bases(
         layer.build_basis_request(adapter)
         for layer, adapter in waiting.items()
         if not adapter.bases
@@ -35,7 +35,7 @@ def prepare_adapter(root: nn.Module, adapter_name: str) -> None:
     )
 
 
-def finish_change(root: nn.Module, adapter_name: str) -> None:
+def finalize_adapter(root: nn.Module, adapter_name: str) -> None:
     """After an injection or a load."""
     get_model_state(root).is_ready = get_model_state(root).ranks_agree = False
     prepare_adapter(root, adapter_name)
@@ -68,9 +68,10 @@ def get_active_process_group(root: nn.Module) -> Any:
 def sync_bases(root: nn.Module, group: dist.ProcessGroup | None) -> None:
     """Every rank takes the first rank's bases, as it takes its weights."""
     pairs = [(layer, adapter) for layer in get_adapted_layers(root) for adapter in layer.adapters.values()]
-    adapters, state = [adapter for _, adapter in pairs], get_model_state(root)
+    adapters = [adapter for _, adapter in pairs]
+    state = get_model_state(root)
     unready_on_first = _gather_objects([index for index, adapter in enumerate(adapters) if not adapter.bases], group)[0]
-    make_ready(
+    initialize_bases(
         pairs[index][0].build_basis_request(adapters[index]) for index in unready_on_first
     )  # sharded weights need all ranks
     if len(set(_gather_objects(_compute_digest(adapters), group))) > 1:

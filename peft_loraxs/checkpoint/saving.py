@@ -34,7 +34,8 @@ def prepare_tensors_to_save(
     model: PeftModel | PreTrainedModel, adapter_name: str, state_dict: dict[str, Tensor]
 ) -> dict[str, Tensor]:
     """PEFT's hook. R comes from the state dict, which distributed training has gathered. PEFT adds modules_to_save."""
-    root, prefix = get_base_model(model), get_key_prefix(model)
+    root = get_base_model(model)
+    prefix = get_key_prefix(model)
     prepare_adapter(root, adapter_name)
     layers = get_ordered_layers(root, adapter_name)
     if adapter_name in layers[0].active_adapters:  # the user may have named the classes since the adapter was made

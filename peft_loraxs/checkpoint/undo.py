@@ -13,7 +13,7 @@ _CONTAINERS = (dict, list, set)
 running_change: ContextVar[Change | None] = ContextVar("loraxs_change", default=None)
 
 
-class _Snapshot:
+class _SavedState:
     """The attributes of some objects, and of every module within them. It copies no weight."""
 
     def __init__(self, objects: tuple[object, ...]) -> None:
@@ -54,10 +54,10 @@ class Change:
     awaiting_file: set[str] = field(default_factory=set)  # those that are new and not loaded yet
     undo: list[Callable[[], object]] = field(default_factory=list)
 
-    def snapshot_objects(self, *objects: object) -> None:
-        self.undo.append(_Snapshot(objects).restore_attributes)
+    def save_objects(self, *objects: object) -> None:
+        self.undo.append(_SavedState(objects).restore_attributes)
 
-    def snapshot_values(self, tensor: Tensor) -> None:
+    def save_values(self, tensor: Tensor) -> None:
         values = tensor.detach().clone()
         self.undo.append(lambda: tensor.detach().copy_(values))
 
@@ -73,7 +73,7 @@ def rollback_on_error(is_load: bool = False, after_injection: Callable[[str], No
     try:
         yield change
     except BaseException:
-        for undo in reversed(change.undo if change.adapters else []):  # other adapter types are none of our business
+        for undo in reversed(change.undo if change.adapters else []):  # other adapter types are ignored
             undo()
         raise
     finally:

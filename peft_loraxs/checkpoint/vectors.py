@@ -13,7 +13,7 @@ from ..compat.torch_internals import disable_subclass_dispatch
 from ..config import LoraXSConfig
 from ..layers import LayerAdapter, get_ordered_layers
 from ..layers.heads import get_class_count, get_class_layer, get_head_tensors, get_module_copies, resize_classes
-from .loading import check_target_tensors, snapshot_model
+from .loading import check_target_tensors, save_model_state
 from .model_state import apply_settings, get_base_model, record_labels
 from .undo import rollback_on_error
 
@@ -73,7 +73,8 @@ class AdapterVector(Tensor):
     def __torch_function__(
         cls, func: Callable[..., object], types: object, args: Sequence[object] = (), kwargs: dict | None = None
     ) -> object:
-        name, kwargs = getattr(func, "__name__", ""), kwargs or {}
+        name = getattr(func, "__name__", "")
+        kwargs = kwargs or {}
         operands = list(_iter_vectors([args, list(kwargs.values())]))
         is_in_place = name in _IN_PLACE_OPERATORS or (name[-1:] == "_" and name[-2:] != "__")
         target = kwargs.get("out", args[0] if is_in_place and name not in _COPY_FUNCTIONS else None)
@@ -164,7 +165,8 @@ def set_adapter_vector(model: nn.Module, vector: Tensor, adapter_name: str = "de
     """The inverse of `get_adapter_vector`."""
     adapters = [layer.get_unmerged_adapter(adapter_name) for layer in get_ordered_layers(model, adapter_name)]
     sizes = [adapter.rank**2 for adapter in adapters for _ in adapter.bases]
-    values, metadata = validate_vector(vector, sum(sizes), adapters[0].weight.dtype), get_vector_metadata(vector)
+    values = validate_vector(vector, sum(sizes), adapters[0].weight.dtype)
+    metadata = get_vector_metadata(vector)
     values = rescale_vector(values, metadata, _build_metadata(adapters, None), sizes)
     for adapter in adapters:
         weights.check_writable(adapter, "weight")
@@ -176,7 +178,7 @@ def set_adapter_vector(model: nn.Module, vector: Tensor, adapter_name: str = "de
 
 
 def replace_classes(head: Head, labels: Sequence[str], class_layer: str, indices: Sequence[int | None] = ()) -> Head:
-    """Return `head` with the classes `labels`. Each keeps its row in `indices`, by default that of its name, or is zero."""
+    """Return `head` with the classes `labels`. Each has its row of `indices` (default: of its name), or zeros."""
     indices = indices or list(map({label: index for index, label in enumerate(head["labels"] or [])}.get, labels))
 
     def select_rows(rows: Tensor) -> Tensor:
@@ -248,7 +250,7 @@ def _write_head(root: nn.Module, adapter_name: str, head: Head, config: LoraXSCo
     check_same_pooling(head, config.pooling)
     locations = _locate_head_tensors(root, adapter_name)
     with rollback_on_error() as change:
-        snapshot_model(change, root, adapter_name, config)
+        save_model_state(change, root, adapter_name, config)
         if (class_layer := get_class_layer(root, adapter_name)) and (count := get_class_count(root, head["tensors"])):
             resize_classes(class_layer[1], count)
         check_target_tensors(head["tensors"], get_head_tensors(root, adapter_name))
@@ -257,7 +259,8 @@ def _write_head(root: nn.Module, adapter_name: str, head: Head, config: LoraXSCo
     for key, location in locations.items():
         weights.write_parameter(*location, head["tensors"][key])
     if head["labels"]:
-        config.labels, config.problem_type = head["labels"], head["problem_type"]
+        config.labels = head["labels"]
+        config.problem_type = head["problem_type"]
     if adapter_name in get_ordered_layers(root, adapter_name)[0].active_adapters:
         apply_settings(root, config)
 

@@ -56,7 +56,8 @@ def _build_parser() -> argparse.ArgumentParser:
         action.set_defaults(action=name)
         action.add_argument("bank", help="The bank's file or postgresql:// URL.")
         for positional in positionals:
-            count, kind = positional[-1] if positional[-1] in "?+" else None, int if "revision" in positional else str
+            count = positional[-1] if positional[-1] in "?+" else None
+            kind = int if "revision" in positional else str
             action.add_argument(positional.rstrip("?+"), nargs=count, type=kind)
         if name in ("import", "join"):
             action.add_argument("--overwrite", action="store_true", help="Replace entries that have the same name.")

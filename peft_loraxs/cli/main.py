@@ -13,16 +13,16 @@ from .parsing import format_flags
 
 # The module and the function of each command. Only the one that runs is imported.
 _COMMANDS = {
-    "train": ("train.run_train", "Fine-tune one adapter, or one for each customer in a bank."),
-    "evaluate": ("adapter.run_evaluate", "Print an adapter's loss and metrics on a dataset."),
-    "generate": ("adapter.run_generate", "Complete, classify or embed a prompt or a file."),
-    "predict": ("adapter.run_generate", "The same, by the name that suits a classifier."),
-    "serve": ("adapter.run_serve", "Serve a bank or an adapter through an OpenAI-compatible API."),
+    "train": ("commands.run_train", "Fine-tune one adapter, or one for each customer in a bank."),
+    "evaluate": ("commands.run_evaluate", "Print an adapter's loss and metrics on a dataset."),
+    "generate": ("commands.run_generate", "Complete, classify or embed a prompt or a file."),
+    "predict": ("commands.run_generate", "The same, by the name that suits a classifier."),
+    "serve": ("commands.run_serve", "Serve a bank or an adapter through an OpenAI-compatible API."),
     "bank": ("bank.run_bank", "Manage a bank's entries, revisions and keys."),
-    "inspect": ("adapter.run_inspect", "Show each layer's rank, strength and fit."),
-    "export": ("adapter.run_export", "Write a compact file, a LoRA, a GGUF or a merged model."),
-    "import": ("adapter.run_import", "Convert a checkpoint of the LoRA-XS authors' code."),
-    "push": ("adapter.run_push", "Upload an adapter to the Hub."),
+    "inspect": ("commands.run_inspect", "Show each layer's rank, strength and fit."),
+    "export": ("commands.run_export", "Write a compact file, a LoRA, a GGUF or a merged model."),
+    "import": ("commands.run_import", "Convert a checkpoint of the LoRA-XS authors' code."),
+    "push": ("commands.run_push", "Upload an adapter to the Hub."),
 }
 _EXTRAS = {"psycopg": "postgres", "psycopg_pool": "postgres", "trl": "feedback", "sentence_transformers": "embeddings"}
 
@@ -38,7 +38,8 @@ def main(argv: Sequence[str] | None = None) -> None:
         listing = "\n".join(f"  {name:9} {summary}" for name, (_, summary) in _COMMANDS.items())
         print(f"usage: loraxs COMMAND [--flag VALUE ...] [--help]\n\n{listing}")
         sys.exit(0 if name in ("-h", "--help") else "loraxs: choose one of these commands.")
-    logger, handler = logging.getLogger("peft_loraxs"), logging.StreamHandler(sys.stderr)  # results go to stdout
+    logger = logging.getLogger("peft_loraxs")
+    handler = logging.StreamHandler(sys.stderr)  # results go to stdout
     handler.setFormatter(_FlagFormatter())
     logger.setLevel(logging.INFO)
     logger.addHandler(handler)

@@ -12,7 +12,7 @@ from contextvars import ContextVar
 from functools import partial
 from importlib.metadata import version
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol, cast
 
 import peft
 import torch
@@ -21,8 +21,8 @@ from peft import PeftModel, PeftType
 from peft.mapping import PEFT_TYPE_TO_TUNER_MAPPING
 from peft.tuners.tuners_utils import BaseTuner
 from peft.utils import register_peft_method
-from torch import nn
-from transformers import PreTrainedModel, modeling_utils
+from torch import Tensor, nn
+from transformers import AttentionInterface, PreTrainedModel, modeling_utils
 
 # Methods that the tuner overrides or takes over. If one were gone, ours would silently never be called.
 _OVERRIDDEN_HOOKS = {
@@ -36,13 +36,14 @@ _missing_patches: list[str] = []
 # From `save_pretrained` to the hook that it shares with `get_peft_model_state_dict`.
 is_writing_file = ContextVar("loraxs_writing_file", default=False)
 PREFIX = "loraxs_"
+_IMPLEMENTATION = "loraxs_layout"
 
 
 class Handlers(NamedTuple):
     """What the patches call. They live in higher layers of the package, which this directory must not import."""
 
     track_load: Callable  # a context manager around an entire load
-    expect_reload: Callable[..., None]  # before a load into an adapter that exists
+    validate_reload: Callable[..., None]  # before a load into an adapter that exists
     load_tensors: Callable[..., None]
     write_card: Callable[..., None]
     create_repository: Callable[..., str]
@@ -92,7 +93,7 @@ def _from_pretrained(handlers: Handlers, original: Callable, *args: object, **kw
     devices = set((getattr(model, "hf_device_map", None) or {}).values())
     with handlers.track_load() as change:
         if "disk" in devices or len(devices) > 1:  # PEFT takes the offloading hooks off before it injects
-            change.snapshot_objects(model)
+            change.save_objects(model)
         return original(*args, **kwargs)
 
 
@@ -106,7 +107,7 @@ def _load_adapter(
     with handlers.track_load() as change:
         if arguments["adapter_name"] in model.peft_config and not change.adapters:
             saved = peft.PeftConfig.from_pretrained(str(arguments["model_id"]), **model._split_kwargs(kwargs)[0])
-            handlers.expect_reload(change, model, arguments["adapter_name"], saved)
+            handlers.validate_reload(change, model, arguments["adapter_name"], saved)
         return original(model, *args, **kwargs)
 
 
@@ -238,7 +239,8 @@ def _add_peft_type(name: str) -> PeftType:
     if name not in PeftType.__members__:
         member = str.__new__(PeftType, name)
         member._name_ = member._value_ = name
-        member._sort_order_, member.__objclass__ = len(PeftType), PeftType  # type: ignore[attr-defined]
+        member._sort_order_ = len(PeftType)  # type: ignore[attr-defined]
+        member.__objclass__ = PeftType
         type.__setattr__(PeftType, name, member)
         PeftType._member_names_.append(name)
         PeftType._member_map_[name] = PeftType._value2member_map_[name] = member
@@ -268,3 +270,59 @@ def wrap_method(owner: Any, name: str, around: Callable) -> bool:
 
     setattr(owner, name, classmethod(wrapper) if isinstance(attribute, classmethod) else wrapper)
     return True
+
+
+class AttentionLayout(Protocol):
+    """Pass one to the model as `attention_layout=`."""
+
+    def compute_attention(
+        self, layer_index: int, query: Tensor, key: Tensor, value: Tensor, scale: float | None, dropout: float
+    ) -> Tensor:
+        """Take (batch, heads, tokens, size) each, and return (batch, tokens, heads, size)."""
+
+
+def _compute_attention(
+    module: nn.Module,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: Tensor | None,
+    *,
+    attention_layout: AttentionLayout,
+    scaling: float | None = None,
+    dropout: float = 0.0,
+    **_: object,
+) -> tuple[Tensor, None]:
+    return attention_layout.compute_attention(cast(int, module.layer_idx), query, key, value, scaling, dropout), None
+
+
+AttentionInterface.register(_IMPLEMENTATION, _compute_attention)  # with no mask function, so that no mask is built
+
+
+def supports_attention_layout(model: PreTrainedModel) -> bool:
+    """Return True if the model's tokens interact only through plain causal attention."""
+    config = model.config
+    is_plain = set(getattr(config, "layer_types", None) or ()) <= {"full_attention", "sliding_attention"}
+    is_sdpa = config._attn_implementation in ("sdpa", _IMPLEMENTATION) and model._supports_attention_backend
+    is_causal = not config.is_encoder_decoder and not getattr(config, "use_bidirectional_attention", False)
+    passes_layout = config.model_type != "nemotron"  # its layers drop their keyword arguments
+    return is_plain and is_sdpa and passes_layout and is_causal and model._supports_logits_to_keep()
+
+
+def get_sliding_window(model: PreTrainedModel, layer_index: int) -> int | None:
+    """A config may hold `sliding_window` or `layer_types` that its architecture never reads."""
+    if not hasattr(inspect.getmodule(type(model)), "create_sliding_window_causal_mask"):
+        return None
+    layer_types = model.config.layer_types if hasattr(type(model.config), "layer_types") else None
+    is_sliding = not layer_types or layer_types[layer_index] == "sliding_attention"
+    return getattr(model.config, "sliding_window", None) if is_sliding else None
+
+
+@contextmanager
+def use_attention_layout(model: PreTrainedModel) -> Iterator[None]:
+    previous = model.config._attn_implementation
+    model.config._attn_implementation = _IMPLEMENTATION
+    try:
+        yield
+    finally:
+        model.config._attn_implementation = previous

@@ -46,17 +46,17 @@ def get_direct_parameters(module: nn.Module) -> dict[str, Any]:
 
 def copy_with_parameters(module: nn.Module, replacements: dict[str, Tensor]) -> nn.Module:
     """A shallow copy with other parameters, by dotted name. Unlike `functional_call`, this is safe among threads."""
-    twin = object.__new__(type(module))
-    vars(twin).update(vars(module))
-    vars(twin).pop("forward", None)  # accelerate's hook is bound to the original
+    duplicate = object.__new__(type(module))
+    vars(duplicate).update(vars(module))
+    vars(duplicate).pop("forward", None)  # accelerate's hook is bound to the original
     for store in ("_parameters", "_buffers"):
-        vars(twin)[store] = {key: replacements.get(key, value) for key, value in vars(module)[store].items()}
-    vars(twin).update({key: value for key, value in replacements.items() if key in vars(module)})
-    twin._modules = {
+        vars(duplicate)[store] = {key: replacements.get(key, value) for key, value in vars(module)[store].items()}
+    vars(duplicate).update({key: value for key, value in replacements.items() if key in vars(module)})
+    duplicate._modules = {
         name: None if child is None else copy_with_parameters(child, _strip_prefix(name, replacements))
         for name, child in module._modules.items()
     }
-    return twin
+    return duplicate
 
 
 def _strip_prefix(name: str, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
@@ -87,7 +87,8 @@ def has_forward_hook(module: nn.Module, kind: type) -> bool:
 def get_plain_linear_parameters(layer: nn.Module) -> tuple[Tensor, Tensor | None] | None:
     """The weight and the bias, if calling the layer would do nothing but a frozen, dense product."""
     parameters = layer._parameters
-    weight, bias = parameters.get("weight"), parameters.get("bias")
+    weight = parameters.get("weight")
+    bias = parameters.get("bias")
     if type(weight) is not nn.Parameter or "bias" not in parameters or type(layer).forward not in _PLAIN_FORWARDS:
         return None
     if has_hooks(layer) or any(_GLOBAL_HOOKS):

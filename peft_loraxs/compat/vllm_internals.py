@@ -1,4 +1,4 @@
-"""Every place where the vLLM engine leans on vLLM's insides."""
+"""Every place where the vLLM engine uses vLLM's internals."""
 
 import os
 from collections.abc import Callable, Mapping, Sequence
@@ -20,7 +20,7 @@ def require_supported_version() -> None:
         raise ImportError(f"`engine='vllm'` works with vLLM {SUPPORTED_VERSIONS}, and this is {installed}.")
 
 
-def replace_lora_manager(make_manager: Callable[[nn.Module, Any, Any], Any]) -> None:
+def replace_lora_manager(create_manager: Callable[[nn.Module, Any, Any], Any]) -> None:
     """vLLM then schedules our adapters as it does LoRAs, and asks this manager to put them into slots."""
     from vllm.model_executor.models import supports_lora
     from vllm.v1.worker.lora_model_runner_mixin import LoRAModelRunnerMixin
@@ -28,7 +28,7 @@ def replace_lora_manager(make_manager: Callable[[nn.Module, Any, Any], Any]) -> 
     def load_lora_model(runner: Any, model: nn.Module, vllm_config: Any, device: Any) -> nn.Module:
         if not supports_lora(model):
             raise ValueError(f"vLLM cannot adapt {type(model).__name__}. Use `engine='transformers'`.")
-        runner.lora_manager = make_manager(model, vllm_config, device)
+        runner.lora_manager = create_manager(model, vllm_config, device)
         return model
 
     LoRAModelRunnerMixin.load_lora_model = load_lora_model
@@ -74,23 +74,24 @@ def wrap_layer(
     name: str,
     vllm_config: Any,
     factors: Sequence[tuple[Tensor, Tensor] | None],
-    make_update: Callable[..., Any],
+    create_update: Callable[..., Any],
 ) -> None:
     """Put vLLM's own LoRA layer in place, with room for one LoRA, and load Vᵀ and UΣ as that LoRA.
 
-    So vLLM itself cuts them for tensor parallelism. `make_update` gets this rank's parts, and its result takes the
+    So vLLM itself cuts them for tensor parallelism. `create_update` gets this rank's parts, and its result takes the
     place of vLLM's kernels.
     """
     from vllm.lora.layers import BaseLayerWithLoRA
     from vllm.lora.utils import from_layer
 
-    packed, original = _get_packed_names(model, name.rpartition(".")[2]), model.get_submodule(name)
+    packed = _get_packed_names(model, name.rpartition(".")[2])
+    original = model.get_submodule(name)
     layer = from_layer(original, 1, vllm_config.lora_config, packed, model.config)
     if not isinstance(layer, BaseLayerWithLoRA) or layer.n_slices != len(factors):
         raise ValueError(f"vLLM splits or fuses {name} in a way that cannot be adapted. Use `engine='transformers'`.")
     downs, ups = ([None if pair is None else pair[side] for pair in factors] for side in (0, 1))
     layer.set_lora(0, *((downs, ups) if len(factors) > 1 else (downs[0], ups[0])))
-    layer.set_mapping(make_update([a[0, 0] for a in layer.lora_a_stacked], [b[0, 0] for b in layer.lora_b_stacked]))
+    layer.set_mapping(create_update([a[0, 0] for a in layer.lora_a_stacked], [b[0, 0] for b in layer.lora_b_stacked]))
     # A layer may be reachable under several names, as in DeepSeek's attention and Qwen3-Next's gate.
     for alias in [alias for alias, module in model.named_modules(remove_duplicate=False) if module is original]:
         model.set_submodule(alias, layer)
@@ -113,7 +114,8 @@ def parse_engine_arguments(arguments: list[str]) -> dict[str, object]:
     from vllm.utils.argparse_utils import FlexibleArgumentParser
 
     parser = AsyncEngineArgs.add_cli_args(FlexibleArgumentParser(prog="loraxs serve `engine='vllm'`"))
-    defaults, values = vars(parser.parse_args([])), vars(parser.parse_args(arguments))
+    defaults = vars(parser.parse_args([]))
+    values = vars(parser.parse_args(arguments))
     return {name: value for name, value in values.items() if value != defaults[name]}
 
 

@@ -92,7 +92,8 @@ def _read_repacked_4bit(parameter: Any) -> Tensor:
     from bitsandbytes.functional import _convert_weight_packed_for_cpu_inverse, dequantize_4bit
 
     state = copy.copy(parameter.quant_state)
-    state.original_nested, state.absmax = False, state.absmax.T.flatten().float()
+    state.original_nested = False
+    state.absmax = state.absmax.T.flatten().float()
     return dequantize_4bit(*_convert_weight_packed_for_cpu_inverse(parameter.data, state))
 
 
@@ -137,7 +138,8 @@ def is_requantized(backend: QuantizationBackend | None) -> bool:
 
 
 def write_quantized(layer: Any, values: Tensor) -> None:
-    backend, module = layer.quantization_backend, layer.get_base_layer()
+    backend = layer.quantization_backend
+    module = layer.get_base_layer()
     if not is_requantized(backend):
         module.weight = nn.Parameter(values, requires_grad=False)
         layer.quantization_backend = None

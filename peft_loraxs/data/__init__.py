@@ -1,1 +1,1 @@
-"""From a user's file to training examples: rows (`tables`), their roles (`columns`), tokens (`encoding`), a `store`."""
+"""From a user's file to rows (`tables`), and from rows to the roles of their columns (`columns`)."""

@@ -25,7 +25,8 @@ PLAIN_TEMPLATE = (
 _MARKER = "7351902846"  # text that no template writes by itself
 _REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")  # each template reads one of these
 _THINK_BLOCK = re.compile(r"\s*<think>(.*?)</think>\s*(.*)", re.DOTALL)
-_QUESTION, _REPLY = {"role": "user", "content": "?"}, {"role": "assistant", "content": "!"}
+_QUESTION = {"role": "user", "content": "?"}
+_REPLY = {"role": "assistant", "content": "!"}
 
 
 class ChatExample(NamedTuple):
@@ -43,7 +44,8 @@ class ChatFormat:
     ) -> None:
         """A tokenizer with no chat template gets a plain one. `stop_token_ids` are the base model's."""
         tokenizer.chat_template = tokenizer.chat_template or PLAIN_TEMPLATE
-        self.tokenizer, self.drop_reasoning = tokenizer, drop_reasoning
+        self.tokenizer = tokenizer
+        self.drop_reasoning = drop_reasoning
         self._base_stops = stop_token_ids or [tokenizer.eos_token_id]
         self._special_tokens = [str(token) for token in tokenizer.added_tokens_decoder.values() if str(token).strip()]
         self._typed_roles: set[str] = set()
@@ -87,17 +89,18 @@ class ChatFormat:
             text = self._restore_history(prompt, history, turn, tools) or text
         start = len(prompt) if text.startswith(prompt) else _count_common_characters(prompt, text)
         reasoning, content = _split_reasoning(turn)
-        lacks_reasoning = _squeeze_spaces(reasoning) not in _squeeze_spaces(text[start:]) and not names
+        lacks_reasoning = _remove_whitespace(reasoning) not in _remove_whitespace(text[start:]) and not names
         if lacks_reasoning and prompt.rstrip().endswith("<think>"):  # the template removes it from finished turns
-            text, start = f"{prompt}{reasoning}\n</think>\n\n{content}", len(prompt)
-        completion = _squeeze_spaces(text[start:])
+            text = f"{prompt}{reasoning}\n</think>\n\n{content}"
+            start = len(prompt)
+        completion = _remove_whitespace(text[start:])
         if not all(name in completion for name in names):
             raise ValueError("has a tool call, which this model's chat template does not render.")
-        if _squeeze_spaces(reasoning) not in completion:
+        if _remove_whitespace(reasoning) not in completion:
             raise ValueError(
                 "has reasoning that this model's chat template does not render. `drop_reasoning=True` removes it."
             )
-        if _squeeze_spaces(content)[-20:] not in completion:
+        if _remove_whitespace(content)[-20:] not in completion:
             raise ValueError(
                 f"has text in `messages[{len(history)}]` that the chat template does not render as a completion."
             )
@@ -158,7 +161,8 @@ class ChatFormat:
         """An export runs with the base model's stop tokens. If the turn ends with another, the model learns both."""
         if example.text.endswith(tuple(self.tokenizer.convert_ids_to_tokens(self._base_stops))):
             return example
-        text, (*earlier, last) = example.text + self._base_stop, example.scored_ranges
+        text = example.text + self._base_stop
+        *earlier, last = example.scored_ranges
         return ChatExample(text, [*earlier, (last[0], len(text))])
 
     def _detect_typed_roles(self) -> None:
@@ -203,7 +207,7 @@ def _split_reasoning(message: Message) -> tuple[str, str]:
     return next((str(message[key]).strip() for key in _REASONING_KEYS if message.get(key)), ""), message["content"]
 
 
-def _squeeze_spaces(text: str) -> str:
+def _remove_whitespace(text: str) -> str:
     return "".join(text.split())
 
 

@@ -133,7 +133,11 @@ class Table:
         if any(value is not None and value < 1 for value in (limit, options.header_row)):
             raise ValueError("`header_row=` and the numbers of samples must be at least 1.")
         reject_password(dataset)
-        self.options, self.dataset, self.split, self.limit, self.inputs_for = options, dataset, split, limit, inputs_for
+        self.options = options
+        self.dataset = dataset
+        self.split = split
+        self.limit = limit
+        self.inputs_for = inputs_for
         self.source = source = os.fspath(dataset) if isinstance(dataset, str | os.PathLike) else f"The {split} dataset"
         roles = ("text", "text_pair", "label", "prompt", "completion", "messages")
         self.named = {
@@ -197,7 +201,8 @@ class Table:
         names = [name for name in names if name not in (*self.adapter_role.values(), self._ignored_column)]
         if task := self._find_paired_task(names):
             return task | self.adapter_role
-        label, completion = self._find_column("label", names), () if self.inputs_for else ("completion",)
+        label = self._find_column("label", names)
+        completion = () if self.inputs_for else ("completion",)
         generative = (("messages",), ("prompt", *completion), ("instruction", *completion))
         tasks: list[dict[str, Any]] = [{role: self._find_column(role, names) for role in roles} for roles in generative]
         if self.inputs_for == "classification" or (label is not None and not self.inputs_for):
@@ -213,8 +218,10 @@ class Table:
             tasks = classifying + ([] if self.inputs_for or not self.named.keys() - {"label"} else tasks)
         if label is None or self.inputs_for == "generation":
             tasks.append({"text": self.named.get("text", "text")})
-        asked = self.named.keys() - ({"label", "completion"} if self.inputs_for else set())
-        task = next((task for task in tasks if set(task.values()) <= set(names) and asked <= task.keys()), None)
+        requested_roles = self.named.keys() - ({"label", "completion"} if self.inputs_for else set())
+        task = next(
+            (task for task in tasks if set(task.values()) <= set(names) and requested_roles <= task.keys()), None
+        )
         return task and task | self.adapter_role
 
     def _find_paired_task(self, names: list[str]) -> dict[str, str] | None:
@@ -246,8 +253,8 @@ class Table:
             return f"It has no column {missing[0]!r}."
         if self.inputs_for == "classification" or (self._find_column("label", names) and not self.inputs_for):
             return (
-                "It is not clear which of them the model should read. Name the text with `text_column=`, and any second "
-                "one with `text_pair_column=`. To ignore the label, pass `messages_column=` or `prompt_column=`."
+                "It is not clear which of them the model should read. Name the text with `text_column=`, and any "
+                "second one with `text_pair_column=`. To ignore the label, pass `messages_column=` or `prompt_column=`."
             )
         return _EXPECTED
 
@@ -318,7 +325,8 @@ class Table:
 
 def sample_rows(rows: Iterable[Row], size: int) -> list[Row]:
     """Return a fixed random sample, from one pass."""
-    generator, remaining = random.Random(0), iter(rows)
+    generator = random.Random(0)
+    remaining = iter(rows)
     sample = list(islice(remaining, size))
     for count, row in enumerate(remaining, size + 1):
         if (index := generator.randrange(count)) < size:

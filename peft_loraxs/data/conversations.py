@@ -87,11 +87,12 @@ def _parse_message(turn: Message) -> Message:
     if not speaker or not turn.keys() & {"content", "value", "tool_calls", "function_call", "refusal"}:
         raise ValueError("needs its conversation to be a list of objects with a `role` and a `content`.")
     # Some templates have roles of their own, but a misspelt "assistant" would go unscored.
-    if speaker not in _ROLES and (meant := get_close_matches(speaker[:30], _ROLES, n=1, cutoff=0.75)):
-        raise ValueError(f"has the role {speaker!r}. Did you mean {meant[0]!r}?")
+    if speaker not in _ROLES and (suggestions := get_close_matches(speaker[:30], _ROLES, n=1, cutoff=0.75)):
+        raise ValueError(f"has the role {speaker!r}. Did you mean {suggestions[0]!r}?")
     content = turn.pop("content", turn.pop("value", turn.pop("refusal", "")))
     if speaker == "function_call":  # ShareGPT's call is the turn's text
-        turn["function_call"], content = parse_json(content, "a function call"), ""
+        turn["function_call"] = parse_json(content, "a function call")
+        content = ""
     calls = parse_json(turn.pop("tool_calls", None), "tool calls") or turn.pop("function_call", [])
     if calls := [_parse_tool_call(call) for call in (calls if isinstance(calls, list) else [calls])]:
         turn["tool_calls"] = calls

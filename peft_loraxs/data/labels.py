@@ -16,7 +16,9 @@ from transformers import PreTrainedConfig
 from .rows import NamedClass, Row, is_blank
 
 MAX_CLASSES = 10_000
-SINGLE, MULTIPLE, SCORES = "single_label_classification", "multi_label_classification", "regression"
+SINGLE = "single_label_classification"
+MULTIPLE = "multi_label_classification"
+SCORES = "regression"
 RELEVANCE = ["relevance"]
 _NUMBER = re.compile(r"[+-]?(\d+([.,]\d*)?|[.,]\d+)(e[+-]?\d+)?")
 _INTEGER = re.compile(r"([+-]?(?:0|[1-9]\d{0,99}))(?:[.,]0+)?")  # "007" is a name
@@ -136,7 +138,8 @@ class Classification:
         if labels.is_relevance:
             relevance = float(logits[0].sigmoid())
             return cls(str(int(relevance > 0.5)), {"0": 1 - relevance, "1": relevance}, score=float(logits[0]))
-        logits, is_multiple = logits[: len(labels.classes)], labels.problem_type == MULTIPLE
+        logits = logits[: len(labels.classes)]
+        is_multiple = labels.problem_type == MULTIPLE
         values = (logits.sigmoid() if is_multiple else logits.softmax(0)).tolist()
         probabilities = dict.fromkeys(labels.classes, 0.0)
         for name, value in zip(labels.classes, values, strict=True):  # a pretrained head may repeat a name
@@ -177,24 +180,26 @@ class _LabelSummary:
     is_partial: bool = False  # the rows are one user's, and the dataset's list has every user's classes
 
     def add_row(self, row: Row, problem_type: str | None) -> None:
-        value, self.source, self.is_type_given = row.values["label"], row.location.rsplit(",", 2)[0], bool(problem_type)
+        value = row.values["label"]
+        self.source = row.location.rsplit(",", 2)[0]
+        self.is_type_given = bool(problem_type)
         is_list = problem_type == MULTIPLE or (problem_type is None and _parse_list(value) is not None)
-        self.rows, self.has_lists = self.rows + 1, self.has_lists or _parse_list(value) is not None
+        self.rows = self.rows + 1
+        self.has_lists = self.has_lists or _parse_list(value) is not None
         for text in _get_label_list(row) if is_list else [_get_single_label(row)]:
             if text in self.spellings or len(self.spellings) <= 10 * MAX_CLASSES or text == "-1":
                 self.spellings[text] += 1
             if (number := None if problem_type in (SINGLE, MULTIPLE) else _parse_number(row, text)) is None:
-                self.words, self.first_word = (
-                    self.words + 1,
-                    self.first_word or f"{row.location} has the label {text!r}",
-                )
+                self.words = self.words + 1
+                self.first_word = self.first_word or f"{row.location} has the label {text!r}"
             else:
                 self.fractions |= not number.is_integer()
                 self.other_negatives |= number < 0 and number != -1
         self.is_partial = "adapter" in row.values
         first = value[0] if isinstance(value, list) and value else value
         if isinstance(first, NamedClass):
-            self.listed, self.fractions = first.names, False
+            self.listed = first.names
+            self.fractions = False
 
     def is_ambiguous(self, problem_type: str) -> bool:
         """Return True if a class name may really be several names."""
@@ -249,8 +254,8 @@ def _reject_joined_classes(source: str, names: Sequence[str], known_classes: Seq
         if (is_joined or _COLLECTION.fullmatch(name)) and normalize_label(name) not in known:
             raise ValueError(
                 f"{source} has the label {name!r:.200}, which may be one class or several. For one, pass "
-                f'`problem_type=\'{SINGLE}\'`. For several, write a JSON list such as ["a", "b"], or separate them with '
-                f"commas and pass `problem_type='{MULTIPLE}'`."
+                f'`problem_type=\'{SINGLE}\'`. For several, write a JSON list such as ["a", "b"], or separate them '
+                f"with commas and pass `problem_type='{MULTIPLE}'`."
             )
 
 

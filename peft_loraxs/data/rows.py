@@ -52,7 +52,8 @@ def is_blank(value: object) -> bool:
 
 
 def build_row(location: str, pairs: Iterable[tuple[str, Any]]) -> Row:
-    values, as_typed = {}, {}
+    values = {}
+    as_typed = {}
     for position, (name, value) in enumerate(pairs):
         if (key := normalize_column_name(name)) in values:
             raise ValueError(f"{location} has two columns named {key!r}.")
@@ -76,7 +77,8 @@ class ExampleStore(Dataset[Example]):
     """An example has `input_ids`, and perhaps `labels` or `scored`: the ranges of its own tokens to predict."""
 
     def __init__(self, examples: Iterable[Example]) -> None:
-        self._offsets, digest = array("q", [0]), hashlib.sha256()
+        self._offsets = array("q", [0])
+        digest = hashlib.sha256()
         with tempfile.TemporaryFile() as file:
             for example in examples:
                 digest.update(data := marshal.dumps(example, 2))

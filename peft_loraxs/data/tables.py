@@ -65,7 +65,8 @@ def _read_memory_rows(source: str, dataset: DatasetSource, split: str) -> Iterat
 def _read_all_rows(source: str, split: str, subset: str | None, layout: Layout) -> Iterator[Row]:
     path = Path(source).expanduser()
     if path.is_dir() and len(files := [file for file in path.glob(f"{split}*") if _get_suffix(file) in _SUFFIXES]) == 1:
-        source, path = str(files[0]), files[0]
+        source = str(files[0])
+        path = files[0]
     suffix = _get_suffix(path)
     if suffix in _SUFFIXES and not path.exists():
         raise FileNotFoundError(f"{source} does not exist.")

@@ -70,7 +70,7 @@ def read_loraxs_adapter(directory: str | os.PathLike[str]) -> tuple[LoraXSConfig
     config, tensors = read_adapter_files(directory)
     saved = SavedAdapter.from_tensors(tensors)
     if not isinstance(config, LoraXSConfig) or not saved.matrices:
-        raise ValueError(f"{directory} is no LoRA-XS adapter.")
+        raise ValueError(f"{directory} is not a LoRA-XS adapter.")
     saved.check_complete()
     config.check_patterns(saved.matrices)
     return config, saved

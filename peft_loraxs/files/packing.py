@@ -9,7 +9,7 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
-from ..basis import Record, Triplets
+from ..basis import BasisRecord, Triplets
 from ..basis.anchor import PROBES, VALUES, Anchor, SavedFingerprint
 from ..basis.arithmetic import from_bytes, to_bytes
 from ..compat.weights import to_full_tensor
@@ -30,7 +30,7 @@ _ROW = struct.Struct("<II")
 
 
 def pack_metadata(
-    records: Mapping[str, Sequence[Record]],
+    records: Mapping[str, Sequence[BasisRecord]],
     base: SavedFingerprint | None,
     matrices: Mapping[str, Tensor],
     bits: int | None,
@@ -72,7 +72,7 @@ def is_packed(metadata: Tensor) -> bool:
 
 def unpack_metadata(
     packed: Tensor,
-) -> tuple[dict[str, list[Record]], SavedFingerprint | None, dict[str, Tensor], bytes]:
+) -> tuple[dict[str, list[BasisRecord]], SavedFingerprint | None, dict[str, Tensor], bytes]:
     """Return the records, the base model's fingerprint, the matrices of a compact file, and any checksums."""
     data = to_bytes(packed.round().byte() if packed.is_floating_point() else packed)
     try:
@@ -87,7 +87,7 @@ def unpack_metadata(
 
 def _read_fields(
     fields: dict[str, Tensor],
-) -> tuple[dict[str, list[Record]], SavedFingerprint | None, dict[str, Tensor]]:
+) -> tuple[dict[str, list[BasisRecord]], SavedFingerprint | None, dict[str, Tensor]]:
     index = json.loads(to_bytes(fields.pop("index")))
     if index.get("transposed"):
         for key in fields.keys() & _TRANSPOSED_FIELDS:
@@ -97,7 +97,7 @@ def _read_fields(
         raise ValueError("it holds NaN or infinite values")
     cursors = {key: Cursor(field, key) for key, field in fields.items()}
 
-    def read_record(rank: int) -> Record:
+    def read_record(rank: int) -> BasisRecord:
         coarseness, rows, columns = cursors["headers"].read_values(3).tolist()
         anchor = Anchor(
             cursors["sigmas"].read_values(rank), cursors["anchors"].read_values(rank, PROBES), max(1, coarseness)
@@ -107,12 +107,14 @@ def _read_fields(
             if rows
             else None
         )
-        return Record(cursors["fingerprints"].read_values(PROBES), anchor, stored)
+        return BasisRecord(cursors["fingerprints"].read_values(PROBES), anchor, stored)
 
     records = {name: [read_record(rank) for _ in range(count)] for name, count, rank in index["layers"]}
-    base, matrices = None, {}
+    base = None
+    matrices = {}
     if "base_keys" in fields:
-        keys, values = fields["base_keys"].view(-1, 5).half(), fields["base_values"].view(-1, VALUES)
+        keys = fields["base_keys"].view(-1, 5).half()
+        values = fields["base_values"].view(-1, VALUES)
         base = deserialize_fingerprint(torch.cat([keys, values], dim=1))
     if bits := index["bits"]:
         sizes = [rank**2 for _, count, rank in index["layers"] for _ in range(count)]
@@ -134,7 +136,8 @@ def find_damaged_tensor(checksums: bytes, matrices: Mapping[str, Tensor], module
     """Return the name of a tensor whose checksum differs. Embeddings, which PEFT adds to a file last, have none."""
     if len(checksums) % _ROW.size:
         raise ValueError("The adapter's metadata is damaged: its checksums are truncated.")
-    expected, rows = dict(_ROW.iter_unpack(checksums)), list(_ROW.iter_unpack(compute_checksums(matrices, modules)))
+    expected = dict(_ROW.iter_unpack(checksums))
+    rows = list(_ROW.iter_unpack(compute_checksums(matrices, modules)))
     if expected.get(0) != rows[0][1]:
         return "R"
     pairs = zip(sorted(modules), rows[1:], strict=True)

@@ -29,7 +29,8 @@ def pack_vector(vector: Tensor, sizes: Sequence[int], bits: int, earlier: Tensor
     `sizes` says how many values each matrix has, and `earlier` holds the rounded values that these will replace.
     """
     values, changes = _get_values_and_changes(vector, earlier)
-    steps, codes = np.empty(len(sizes), "<f4"), np.empty(len(values), np.uint8)
+    steps = np.empty(len(sizes), "<f4")
+    codes = np.empty(len(values), np.uint8)
     for matrices, indices in _group_by_size(sizes):
         rows, moved = (part[indices].reshape(len(matrices), -1) for part in (values, changes))
         steps[matrices], rounded = _quantize_rows(rows, moved.mean(1), bits)
@@ -40,7 +41,8 @@ def pack_vector(vector: Tensor, sizes: Sequence[int], bits: int, earlier: Tensor
 
 
 def unpack_vector(data: bytes, sizes: Sequence[int], bits: int) -> Tensor:
-    steps, packed = np.frombuffer(data, "<f4", len(sizes)), np.frombuffer(data, np.uint8, offset=4 * len(sizes))
+    steps = np.frombuffer(data, "<f4", len(sizes))
+    packed = np.frombuffer(data, np.uint8, offset=4 * len(sizes))
     values_of_byte = (np.arange(256)[:, None] >> np.arange(0, 8, bits) & 2**bits - 1) - _get_max_level(bits)
     levels = values_of_byte.astype(np.float32).take(packed, axis=0).ravel()[: sum(sizes)]
     return torch.from_numpy(levels * np.repeat(steps, sizes))

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from ..basis import Record
+from ..basis import BasisRecord
 from ..basis.anchor import SavedFingerprint
 from ..basis.arithmetic import from_bytes
 from ..compat.torch_internals import EXTRA_STATE_KEY
@@ -26,7 +26,7 @@ class SavedAdapter:
     """Keys are module names in the base model, without PEFT's prefix."""
 
     matrices: dict[str, Tensor] = field(default_factory=dict)
-    records: dict[str, list[Record]] = field(default_factory=dict)
+    records: dict[str, list[BasisRecord]] = field(default_factory=dict)
     base: SavedFingerprint | None = None  # format 1 has none
     others: dict[str, Tensor] = field(default_factory=dict)  # modules_to_save and resized embeddings
     damaged_tensor: str | None = None  # one that fails its checksum
@@ -40,7 +40,8 @@ class SavedAdapter:
             if not key.endswith(_DUPLICATE_SUFFIXES)
         }
         saved = cls()
-        saved.matrices, metadata = _pop_by_suffix(rest, MATRIX_KEY), rest.pop(METADATA_KEY, None)
+        saved.matrices = _pop_by_suffix(rest, MATRIX_KEY)
+        metadata = rest.pop(METADATA_KEY, None)
         if metadata is not None and packing.is_packed(metadata):
             saved.records, saved.base, compact, expected = packing.unpack_metadata(metadata)
             if expected and not metadata.is_floating_point():  # as it is once the caller has averaged two files
@@ -88,7 +89,7 @@ class SavedAdapter:
         return {prefix + key: tensor for key, tensor in tensors.items()}
 
 
-def read_records(metadata: Tensor, rank: int, name: str) -> list[Record]:
+def read_records(metadata: Tensor, rank: int, name: str) -> list[BasisRecord]:
     reader = state_dicts.deserialize_records if metadata.is_floating_point() else state_dicts.parse_records
     return reader(metadata, rank, name)
 

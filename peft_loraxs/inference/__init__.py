@@ -1,4 +1,4 @@
-"""Using adapters: `Predictor`, `evaluate_adapter`, and the tasks that training shares with them."""
+"""Using adapters: `Predictor` and `evaluate_adapter`."""
 
 from ..data.labels import Classification
 from .evaluation import evaluate_adapter

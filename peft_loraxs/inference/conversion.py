@@ -13,8 +13,8 @@ from ..data.rows import DatasetSource
 from ..files import read_adapter_files, stage_files
 from ..interop import export_compact, export_gguf, export_lora, export_merged, import_checkpoint
 from ..interop.authors import check_checkpoint_layout
+from ..interop.exports import save_generation_config
 from ..interop.hub import TOKENIZER_FILES, copy_files, resolve_adapter_directory
-from ..interop.merged import save_generation_config
 from ..interop.sentence_encoders import ENCODER_FILES
 from ..tasks.base import Metrics
 from .evaluation import EvaluationOptions
@@ -46,7 +46,8 @@ def convert_adapter(
     settings = EvaluationOptions(**options)  # type: ignore[arg-type]
     if format == "merged" and (settings.load_in_4bit or settings.load_in_8bit):
         raise ValueError(
-            "A merge into quantized weights loses most of the update. Leave out `load_in_4bit=True` and `load_in_8bit=True`."
+            "A merge into quantized weights loses most of the update. "
+            "Leave out `load_in_4bit=True` and `load_in_8bit=True`."
         )
     settings.dtype = settings.dtype or ("auto" if format == "merged" else None)
     with _stage_new_directory(output_dir) as staging:
@@ -54,7 +55,8 @@ def convert_adapter(
         if format == "compact":
             return _write_compact(loaded, staging, bits or 4, dataset, settings)
         copy_files(loaded.directory, staging, ENCODER_FILES if format == "lora" else ())
-        model, tokenizer = loaded.model, None
+        model = loaded.model
+        tokenizer = None
         if format == "gguf":
             export_gguf(model, staging)
             return {}

@@ -53,7 +53,8 @@ def evaluate_adapter(
     """
     settings = EvaluationOptions(**options)  # type: ignore[arg-type]
     task = settings.load_task(settings.load_adapter(adapter, name, PartialState().device), settings)
-    examples, metrics = settings.build_examples(task, dataset), {}
+    examples = settings.build_examples(task, dataset)
+    metrics = {}
     if compare_with_base and task.has_comparable_base():
         with task.model.disable_adapter():
             metrics = settings.compute_metrics(task, examples, "base")

@@ -23,8 +23,10 @@ class LayerSummary(NamedTuple):
 def summarize_layers(config: LoraXSConfig, saved: SavedAdapter) -> list[LayerSummary]:
     summaries = []
     for name in sorted(saved.matrices, key=get_sort_key):
-        matrix, records = saved.matrices[name].float(), saved.records[name]
-        rank, sigma = matrix.shape[-1], torch.stack([record.anchor.sigma for record in records])
+        matrix = saved.matrices[name].float()
+        records = saved.records[name]
+        rank = matrix.shape[-1]
+        sigma = torch.stack([record.anchor.sigma for record in records])
         strength = config.get_scaling(name, rank) * (sigma[:, :, None] * matrix).norm() / sigma.norm().clamp_min(1e-30)
         is_stored = any(record.stored is not None for record in records)
         summaries.append(LayerSummary(name, rank, matrix.numel(), float(strength), is_stored))

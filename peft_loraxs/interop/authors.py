@@ -33,7 +33,9 @@ def import_checkpoint(base_model: nn.Module, path: str | os.PathLike[str]) -> Pe
     config = _build_config(source, names)
     with track_load():
         model = get_peft_model(base_model, config)
-        rest, saved, residuals = {key.removeprefix(PEFT_PREFIX): t for key, t in tensors.items()}, SavedAdapter(), {}
+        rest = {key.removeprefix(PEFT_PREFIX): t for key, t in tensors.items()}
+        saved = SavedAdapter()
+        residuals = {}
         for layer in get_adapted_layers(model):
             parts = [rest.pop(layer.name + part, None) for part in _PARTS]
             basis, saved.matrices[layer.name], residuals[layer.name] = _convert_layer(layer, parts)
@@ -68,7 +70,8 @@ def _build_config(source: LoraConfig, names: list[str]) -> LoraXSConfig:
 
 def _convert_layer(layer: LoraXSLayer, parts: list[Tensor | None]) -> tuple[Basis, Tensor, float]:
     """Their Σ lies in A. With A = ΣVᵀ, `B R' A = (BΣ) (Σ⁻¹R'Σ) Vᵀ`."""
-    rank, slot = layer.adapters["default"].rank, layer.get_slots(["weight"])[0]
+    rank = layer.adapters["default"].rank
+    slot = layer.get_slots(["weight"])[0]
     shapes = [(rank, slot.shape[1]), (slot.shape[0], rank), (rank, rank)]
     if (actual_shapes := [None if part is None else tuple(part.shape) for part in parts]) != shapes:
         raise ValueError(

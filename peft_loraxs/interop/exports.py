@@ -1,4 +1,4 @@
-"""Exports that stay adapters: plain LoRA with `B = s·UΣR` and `A = Vᵀ`, the same as GGUF, and R in few bits."""
+"""Exports: plain LoRA with `B = s·UΣR` and `A = Vᵀ`, the same as GGUF, R in few bits, and a merged model."""
 
 import copy
 import os
@@ -6,10 +6,19 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import torch
+import transformers
 from peft import LoraConfig, PeftModel
 from torch import Tensor
 from torch.nn.functional import pad
-from transformers import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING, AutoConfig, PreTrainedConfig, PreTrainedModel
+from transformers import (
+    MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
+    AutoConfig,
+    GenerationConfig,
+    PreTrainedConfig,
+    PreTrainedModel,
+    PreTrainedTokenizerBase,
+)
+from transformers.utils import cached_file
 
 from ..checkpoint.model_state import get_base_model
 from ..checkpoint.saving import build_saved_adapter
@@ -19,13 +28,27 @@ from ..config import LoraXSConfig
 from ..files import PEFT_PREFIX, check_finite, rounding, stage_files, write_adapter_files
 from ..layers import LoraXSLayer, get_adapted_layers
 from ..layers.experts import get_fused_weight_names
-from ..layers.heads import build_identity_tensors, get_base_modules, get_head_tensors, reject_pooled_head
-from ..layers.layer import Update
+from ..layers.heads import (
+    build_identity_tensors,
+    get_base_modules,
+    get_class_layer,
+    get_head_tensors,
+    get_module_wrappers,
+    reject_pooled_head,
+)
+from ..layers.layer import DeltaFactors
 from .hub import write_card, write_labels
+from .sentence_encoders import EncoderSettings
 
 _SHARED_FIELDS = ("base_model_name_or_path", "revision", "task_type", "auto_mapping", "lora_dropout", "modules_to_save")
 # Each is tested against llama.cpp itself. Its converter reorders the rows of q and k for the `llama` architecture.
 _ARCHITECTURES = {"llama": "LLAMA", "mistral": "LLAMA", "qwen2": "QWEN2", "qwen3": "QWEN3"}
+_PROCESSOR_FILES = (
+    "preprocessor_config.json",
+    "processor_config.json",
+    "video_preprocessor_config.json",
+    "chat_template.json",
+)
 
 
 def export_lora(
@@ -36,7 +59,8 @@ def export_lora(
     Every layer is padded with zeros to one rank and carries its scale in B, and the targets are a plain list. So a
     server needs neither patterns nor regexes.
     """
-    root, layers = get_base_model(model), get_adapted_layers(model, adapter_name)
+    root = get_base_model(model)
+    layers = get_adapted_layers(model, adapter_name)
     reject_pooled_head(model.peft_config[adapter_name], "A LoRA export")
     rank = max(layer.adapters[adapter_name].rank for layer in layers)
     tensors = {PEFT_PREFIX + key: tensor for key, tensor in build_saved_adapter(model, adapter_name).others.items()}
@@ -44,7 +68,8 @@ def export_lora(
         PEFT_PREFIX + key: x for key, x in build_identity_tensors(root, model.peft_config[adapter_name]).items()
     }
     is_renamed = is_multimodal_checkpoint(root)  # vLLM ignores every key that is not one of the checkpoint's
-    linear, fused = [], []
+    linear = []
+    fused = []
     for layer in layers:
         updates = layer.get_updates(adapter_name)
         if updates[0].slot.expert is None:
@@ -84,13 +109,14 @@ def _get_short_targets(root: PreTrainedModel, names: list[str]) -> list[str]:
 
     Beside fused experts the names stay full, since PEFT would read "up_proj" as the experts' too.
     """
-    modules, endings = get_base_modules(root), {name.rpartition(".")[2] for name in names}
+    modules = get_base_modules(root)
+    endings = {name.rpartition(".")[2] for name in names}
     is_exact = {name for name in modules if name.rpartition(".")[2] in endings} == set(names)
     has_experts = any(get_fused_weight_names(name, module) for name, module in modules.items())
     return sorted(endings) if is_exact and not has_experts else names
 
 
-def _build_lora_weights(key: str, updates: Sequence[Update], rank: int) -> dict[str, Tensor]:
+def _build_lora_weights(key: str, updates: Sequence[DeltaFactors], rank: int) -> dict[str, Tensor]:
     """PEFT orders the experts' ranks expert first in A and rank first in B."""
     missing = rank - len(updates[0].down)
     down = torch.cat([pad(update.down, (0, 0, 0, missing)) for update in updates])
@@ -105,7 +131,7 @@ def _get_expert_name(root: PreTrainedModel, name: str) -> str:
 
 
 def _build_expert_weights(
-    layer: LoraXSLayer, module_name: str, updates: Sequence[Update], rank: int
+    layer: LoraXSLayer, module_name: str, updates: Sequence[DeltaFactors], rank: int
 ) -> dict[str, Tensor]:
     """PEFT wraps the module once for each parameter, the first one innermost."""
     tensors: dict[str, Tensor] = {}
@@ -126,11 +152,9 @@ def export_compact(
     """
     if bits not in rounding.BITS:
         raise ValueError(f"bits must be 8, 4 or 2, not {bits!r}.")
-    saved, root, directory = (
-        build_saved_adapter(model, adapter_name),
-        get_base_model(model),
-        Path(output_dir).expanduser(),
-    )
+    saved = build_saved_adapter(model, adapter_name)
+    root = get_base_model(model)
+    directory = Path(output_dir).expanduser()
     config = prepare_config(root, model.peft_config[adapter_name])
     classifier_keys = get_head_tensors(root, adapter_name).keys() if config.labels else ()
     write_adapter_files(directory, config, saved.to_file(bits=int(bits), classifier_keys=classifier_keys))
@@ -171,7 +195,8 @@ def _write_gguf(model: PeftModel, path: Path, adapter_name: str) -> None:
     writer.add_string(gguf.Keys.Adapter.TYPE, "lora")
     writer.add_float32(gguf.Keys.Adapter.LORA_ALPHA, 0.0)  # llama.cpp then applies no scale, and B carries ours
     for layer in get_adapted_layers(model, adapter_name):
-        name, ((_, up, down),) = names.get_name(layer.name), layer.get_updates(adapter_name)
+        name = names.get_name(layer.name)
+        ((_, up, down),) = layer.get_updates(adapter_name)
         if name is None or (name == "output" and config.tie_word_embeddings):
             raise ValueError(f"llama.cpp has no weight of its own for {layer.name}. Use `format='merged'`.")
         if architecture == gguf.MODEL_ARCH.LLAMA and (count := heads.get(layer.name.rpartition(".")[2])):
@@ -199,3 +224,78 @@ def load_multimodal_config(model: PreTrainedModel) -> PreTrainedConfig | None:
 
 def is_multimodal_checkpoint(model: PreTrainedModel) -> bool:
     return load_multimodal_config(model) is not None
+
+
+def export_merged(
+    model: PeftModel,
+    output_dir: str | os.PathLike[str],
+    tokenizer: PreTrainedTokenizerBase | None = None,
+    in_place: bool = False,
+) -> None:
+    """Write the base model with the active adapter merged into it. It loads without this package.
+
+    An adapter with `pooling` becomes a sentence-transformers model. A vision-language checkpoint keeps its vision
+    weights and its processor. `in_place=True` saves a copy of the model, and leaves `model` unusable.
+    """
+    model = model if in_place else copy.deepcopy(model)
+    with stage_files(Path(output_dir)) as staging:
+        if getattr(model.active_peft_config, "pooling", None):
+            _save_sentence_transformer(model, staging, tokenizer)
+            return
+        merged = _restore_other_modalities(model.merge_and_unload(safe_merge=True), staging)
+        generation_config = merged.generation_config if merged.can_generate() else None
+        if generation_config is not None:
+            merged.generation_config = GenerationConfig()
+        merged.save_pretrained(staging)
+        if generation_config is not None:
+            save_generation_config(generation_config, staging)
+        if tokenizer is not None:
+            tokenizer.save_pretrained(staging)
+
+
+def save_generation_config(config: GenerationConfig, directory: Path) -> None:
+    """`save_pretrained` rejects values that published checkpoints have, such as `temperature` without `do_sample`."""
+    config = copy.copy(config)
+    config._from_model_config = False  # otherwise a load rebuilds it from config.json, without the stop tokens
+    config.to_json_file(directory / "generation_config.json")
+
+
+def _restore_other_modalities(merged: PreTrainedModel, staging: Path) -> PreTrainedModel:
+    if not merged.can_generate() or (config := load_multimodal_config(merged)) is None:
+        return merged
+    for filename in _PROCESSOR_FILES if merged.name_or_path else ():
+        if path := cached_file(merged.name_or_path, filename, _raise_exceptions_for_missing_entries=False):
+            (staging / filename).write_bytes(Path(path).read_bytes())
+    if config is merged.config:
+        return merged
+    full = transformers.AutoModelForImageTextToText.from_pretrained(
+        merged.name_or_path, dtype=merged.dtype, use_kernels=False
+    )
+    full.get_decoder().load_state_dict(merged.get_decoder().state_dict(), assign=True)
+    full.set_output_embeddings(merged.get_output_embeddings())
+    if merged.get_output_embeddings().weight is merged.get_input_embeddings().weight:
+        full.tie_weights()
+    else:
+        full.config.tie_word_embeddings = full.config.get_text_config().tie_word_embeddings = False
+    full.generation_config = merged.generation_config
+    return full
+
+
+def _save_sentence_transformer(model: PeftModel, staging: Path, tokenizer: PreTrainedTokenizerBase | None) -> None:
+    """A classifier's last layer becomes a `Dense` module, so `encode` returns its logits."""
+    root = model.get_base_model()
+    name = model.active_adapters[0]
+    config = model.active_peft_config
+    class_layer = get_class_layer(root, name)
+    settings = EncoderSettings(config.pooling) if class_layer else EncoderSettings.from_adapter(root, config)
+    model.merge_adapter(safe_merge=True)
+    for layer in get_adapted_layers(root):
+        root.set_submodule(layer.name, layer.base_layer)
+    for path, wrapper in get_module_wrappers(root).items():
+        root.set_submodule(path, wrapper.modules_to_save[name])
+    vars(root).pop("peft_config", None)
+    root.base_model.save_pretrained(staging)
+    tokenizer = tokenizer or transformers.AutoTokenizer.from_pretrained(root.name_or_path)
+    tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
+    tokenizer.save_pretrained(staging)
+    settings.write_files(staging, root.config.get_text_config().hidden_size, class_layer and class_layer[1])

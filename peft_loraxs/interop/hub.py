@@ -20,7 +20,8 @@ from .sentence_encoders import ENCODER_FILES
 LABELS_FILE = "labels.json"
 TOKENIZER_FILES = ["tokenizer.json", "tokenizer_config.json", "chat_template.jinja"]
 PUBLISHED_FILES = [*ADAPTER_FILES, "README.md", LABELS_FILE, *TOKENIZER_FILES, *ENCODER_FILES]
-_START, _END = "<!-- peft_loraxs -->", "<!-- /peft_loraxs -->"
+_START = "<!-- peft_loraxs -->"
+_END = "<!-- /peft_loraxs -->"
 _SECTION = """{start}
 ## Loading this LoRA-XS adapter
 

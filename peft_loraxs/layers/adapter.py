@@ -6,7 +6,16 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from ..basis import Basis, Matrix, Record, check_fit, create_bases, get_working_dtype, restore_bases, use_full_precision
+from ..basis import (
+    Basis,
+    BasisRecord,
+    Matrix,
+    check_fit,
+    create_bases,
+    get_working_dtype,
+    restore_bases,
+    use_full_precision,
+)
 from ..compat.torch_internals import EXTRA_STATE_KEY, MovableModule
 from ..config import LoraXSConfig
 from ..files.saved import build_missing_metadata_error, read_records
@@ -37,7 +46,8 @@ class LayerAdapter(MovableModule):
     def __init__(self, weight: Tensor, config: LoraXSConfig, layer_name: str, parameter_names: Sequence[str]) -> None:
         super().__init__()
         self.weight = nn.Parameter(weight)
-        self.config, self.layer_name = config, layer_name
+        self.config = config
+        self.layer_name = layer_name
         self.rank = weight.shape[-1]
         self.matrix_count = weight.numel() // self.rank**2
         self.scaling = self.configured_scaling = config.get_scaling(layer_name, self.rank)
@@ -56,14 +66,14 @@ class LayerAdapter(MovableModule):
     def bases(self) -> tuple[Basis, ...]:
         return self.state.bases
 
-    def get_saved_records(self) -> list[Record]:
+    def get_saved_records(self) -> list[BasisRecord]:
         """What the bases must be found from. Empty unless the state is Saved."""
         records = [] if self.state.metadata is None else read_records(self.state.metadata, self.rank, self.layer_name)
         if records and len(records) != self.matrix_count:
             raise ValueError(f"The SVD metadata of {self.layer_name} is damaged: it is for another number of matrices.")
         return records
 
-    def get_records(self) -> list[Record]:
+    def get_records(self) -> list[BasisRecord]:
         return self.get_saved_records() or [basis.to_record(self.config.save_basis) for basis in self.bases]
 
     def set_bases(self, bases: Sequence[Basis]) -> None:
@@ -111,25 +121,27 @@ def create_initial_matrix(
     return torch.randn(*shape, device=device, dtype=dtype) / shape[-1] ** 0.5
 
 
-class Request(NamedTuple):
+class BasisRequest(NamedTuple):
     """What is needed to find the bases of one adapter on one layer."""
 
     adapter: LayerAdapter
     matrices: list[Matrix]
     siblings: list[LayerAdapter]  # the layer's adapters that are ready and adapt the same matrices
-    records: Sequence[Record]  # empty for a new adapter
+    records: Sequence[BasisRecord]  # empty for a new adapter
 
 
-def make_ready(requests: Iterable[Request], is_full_model: bool = True, warn: bool = True) -> None:
+def initialize_bases(requests: Iterable[BasisRequest], is_full_model: bool = True, warn: bool = True) -> None:
     for adapter, bases in find_bases(requests, is_full_model, warn).items():
         adapter.set_bases(bases)
 
 
 def find_bases(
-    requests: Iterable[Request], is_full_model: bool = True, warn: bool = True
+    requests: Iterable[BasisRequest], is_full_model: bool = True, warn: bool = True
 ) -> dict[LayerAdapter, Sequence[Basis]]:
     """Saved bases are checked against the base weights. Nothing is changed."""
-    resolved, saved, new = {}, list[Request](), list[Request]()
+    resolved = {}
+    saved = list[BasisRequest]()
+    new = list[BasisRequest]()
     for request in requests:
         if shared := _find_matching_bases(request) if request.records else _find_shareable_bases(request):
             resolved[request.adapter] = shared
@@ -144,7 +156,7 @@ def find_bases(
     return resolved | dict(_group_by_adapter(saved + new, restored + created))
 
 
-def _find_matching_bases(request: Request) -> Sequence[Basis]:
+def _find_matching_bases(request: BasisRequest) -> Sequence[Basis]:
     adapter = request.adapter
     candidates = [adapter.state.former, *(other.bases for other in request.siblings if other.rank == adapter.rank)]
     return next(
@@ -153,7 +165,7 @@ def _find_matching_bases(request: Request) -> Sequence[Basis]:
     )
 
 
-def _find_shareable_bases(request: Request) -> Sequence[Basis]:
+def _find_shareable_bases(request: BasisRequest) -> Sequence[Basis]:
     adapter = request.adapter
     # A twin made from the same config, such as DPO's reference, is about to receive a copy of the other's R.
     for other in sorted(request.siblings, key=lambda other: other.config is not adapter.config):
@@ -171,6 +183,6 @@ def _is_as_exact(other: LayerAdapter, adapter: LayerAdapter) -> bool:
     return other.config.svd_algorithm in (adapter.config.svd_algorithm, "exact")
 
 
-def _group_by_adapter(requests: list[Request], bases: list[Basis]) -> Mapping[LayerAdapter, Sequence[Basis]]:
+def _group_by_adapter(requests: list[BasisRequest], bases: list[Basis]) -> Mapping[LayerAdapter, Sequence[Basis]]:
     remaining = iter(bases)
     return {request.adapter: tuple(next(remaining) for _ in request.matrices) for request in requests}

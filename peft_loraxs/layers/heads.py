@@ -1,4 +1,4 @@
-"""Task heads: which modules they are, an adapter's own copies of them, their classes, and the features that they read."""
+"""Task heads: which modules they are, an adapter's own copies of them, their classes and their input features."""
 
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
@@ -65,7 +65,9 @@ def find_untrained_heads(model: PeftModel | PreTrainedModel) -> list[str]:
     """The heads that would be different at the next load. A bare body's pooler feeds nothing, so it is left out."""
     if not _is_transformer(model) or model.base_model is model:
         return []
-    is_new, heads, output = build_untrained_test(model), get_head_names(model), model.get_output_embeddings()
+    is_new = build_untrained_test(model)
+    heads = get_head_names(model)
+    output = model.get_output_embeddings()
     modules = get_base_modules(model)
     names = [name for name in heads & modules.keys() if modules[name] is not output]
     return sorted(name for name in names if any(map(is_new, modules[name].parameters(recurse=False))))
@@ -152,16 +154,18 @@ def pool_tokens(states: Tensor, mask: Tensor | None, mode: str) -> Tensor:
 
 def find_untrained_hidden_layers(root: nn.Module) -> list[str]:
     """Return the square linear layers before the class layer that the base checkpoint lacks."""
-    modules, class_layer = get_base_modules(root), get_class_layer_name(root)
+    modules = get_base_modules(root)
+    class_layer = get_class_layer_name(root)
     layers = {name: modules[name] for name in find_untrained_heads(root) if name != class_layer}
     return [name for name, x in layers.items() if type(x) is nn.Linear and x.in_features == x.out_features]
 
 
 def build_identity_tensors(root: nn.Module, config: LoraXSConfig) -> dict[str, Tensor]:
-    modules, tensors = get_base_modules(root, with_saved=True) if config.identity_layers else {}, {}
+    modules = get_base_modules(root, with_saved=True) if config.identity_layers else {}
+    tensors = {}
     for name in config.identity_layers or ():
         if not isinstance(layer := modules.get(name), nn.Linear) or layer.in_features != layer.out_features:
-            raise ValueError(f"identity_layers holds {name!r}, which is no square linear layer of this model.")
+            raise ValueError(f"identity_layers holds {name!r}, which is not a square linear layer of this model.")
         tensors[f"{name}.weight"] = torch.eye(layer.in_features, dtype=layer.weight.dtype)
         if layer.bias is not None:
             tensors[f"{name}.bias"] = torch.zeros(layer.in_features, dtype=layer.weight.dtype)

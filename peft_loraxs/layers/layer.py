@@ -11,13 +11,13 @@ from peft.tuners.tuners_utils import BaseTunerLayer, check_adapters_to_merge
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
-from ..basis import Basis, Matrix, Record, get_working_dtype, use_full_precision
+from ..basis import Basis, BasisRecord, Matrix, get_working_dtype, use_full_precision
 from ..basis.arithmetic import add_product
 from ..basis.svd import compute_top_triplets
 from ..compat import weights
 from ..compat.torch_internals import get_children, get_direct_parameters, set_float32_lock
 from ..config import LoraXSConfig
-from .adapter import LayerAdapter, Request, create_initial_matrix, make_ready
+from .adapter import BasisRequest, LayerAdapter, create_initial_matrix, initialize_bases
 
 
 class Slot(NamedTuple):
@@ -28,7 +28,7 @@ class Slot(NamedTuple):
     shape: tuple[int, int]
 
 
-class Update(NamedTuple):
+class DeltaFactors(NamedTuple):
     """`ΔW = up @ down` of one matrix."""
 
     slot: Slot
@@ -96,12 +96,13 @@ class LoraXSLayer(nn.Module, BaseTunerLayer):
                 adapter.to(device)
 
     def build_basis_request(
-        self, adapter: LayerAdapter, records: Sequence[Record] | None = None, incoming: Tensor | None = None
-    ) -> Request:
+        self, adapter: LayerAdapter, records: Sequence[BasisRecord] | None = None, incoming: Tensor | None = None
+    ) -> BasisRequest:
         """For `find_bases`. `records` and `incoming`, a base weight, come from a file that is not loaded yet."""
         if not self.is_readable(adapter):
             raise ValueError(f"The base weight of {self.name} is on the meta device, so it has no SVD yet.")
-        exact, names = adapter.config.svd_algorithm == "exact", adapter.parameter_names
+        exact = adapter.config.svd_algorithm == "exact"
+        names = adapter.parameter_names
         matrices = [
             Matrix(
                 self._get_slot_name(slot), slot.shape, adapter.rank, partial(self.read_matrix, slot, incoming), exact
@@ -109,7 +110,7 @@ class LoraXSLayer(nn.Module, BaseTunerLayer):
             for slot in self.get_slots(names)
         ]
         siblings = [other for other in self.adapters.values() if other.bases and other.parameter_names == names]
-        return Request(adapter, matrices, siblings, adapter.get_saved_records() if records is None else records)
+        return BasisRequest(adapter, matrices, siblings, adapter.get_saved_records() if records is None else records)
 
     def _get_slot_name(self, slot: Slot) -> str:
         return self.name if slot.expert is None else f"{self.name}.{slot.parameter_name}[{slot.expert}]"
@@ -141,7 +142,7 @@ class LoraXSLayer(nn.Module, BaseTunerLayer):
         return self.adapters[adapter_name]
 
     def _find_bases(self, adapter: LayerAdapter) -> None:
-        make_ready([self.build_basis_request(adapter)], is_full_model=False)
+        initialize_bases([self.build_basis_request(adapter)], is_full_model=False)
 
     def get_R(self, adapter_name: str = "default") -> Tensor:
         return weights.read_parameter(self.get_ready_adapter(adapter_name)).clone()
@@ -153,7 +154,8 @@ class LoraXSLayer(nn.Module, BaseTunerLayer):
         right, left = (torch.stack(parts) for parts in zip(*(basis.triplets for basis in adapter.bases), strict=True))
         matrix = self.get_R(adapter_name)
         if matrix.ndim == 2:
-            right, left = right[0], left[0]
+            right = right[0]
+            left = left[0]
         unit = nn.functional.normalize(left, dim=-1, eps=1e-30)
         return Factors(unit.mT, left.norm(dim=-1), right, matrix, adapter.scaling)
 
@@ -181,7 +183,7 @@ class LoraXSLayer(nn.Module, BaseTunerLayer):
             raise ValueError(f"Adapter {adapter_name!r} is merged into {self.name}: unmerge it before changing it.")
         return self.get_ready_adapter(adapter_name)
 
-    def get_updates(self, adapter_name: str = "default") -> list[Update]:
+    def get_updates(self, adapter_name: str = "default") -> list[DeltaFactors]:
         return list(self._iter_updates(*self._get_term(adapter_name)))
 
     def _get_term(self, adapter_name: str) -> tuple[Sequence[str], Sequence[Basis], Tensor]:
@@ -189,13 +191,15 @@ class LoraXSLayer(nn.Module, BaseTunerLayer):
         precise = adapter.bases[0].triplets.left.dtype
         return adapter.parameter_names, adapter.bases, adapter.scaling * weights.read_parameter(adapter).to(precise)
 
-    def _iter_updates(self, parameter_names: Sequence[str], bases: Sequence[Basis], scaled: Tensor) -> Iterator[Update]:
+    def _iter_updates(
+        self, parameter_names: Sequence[str], bases: Sequence[Basis], scaled: Tensor
+    ) -> Iterator[DeltaFactors]:
         matrices = scaled.reshape(len(bases), *scaled.shape[-2:])
         for slot, basis, matrix in zip(self.get_slots(parameter_names), bases, matrices, strict=True):
             right, left = basis.triplets
             with use_full_precision():
                 up = left.T @ matrix.to(left)
-            yield Update(slot, up, right)
+            yield DeltaFactors(slot, up, right)
 
     def get_delta_weight(self, adapter_name: str = "default") -> Tensor:
         """ΔW, laid out like the base weight."""
@@ -254,13 +258,15 @@ class LoraXSLayer(nn.Module, BaseTunerLayer):
             )
             del self.merged_adapters[-1], self._merged_terms[-1]
 
-    def _add_updates(self, updates: list[Update]) -> None:
-        base, backend = self.base_layer, self.quantization_backend
+    def _add_updates(self, updates: list[DeltaFactors]) -> None:
+        base = self.base_layer
+        backend = self.quantization_backend
         for name in dict.fromkeys(update.slot.parameter_name for update in updates):
             if name not in get_direct_parameters(base):
                 raise ValueError(f"Cannot merge into {self.name}: its {name} is computed, not stored.")
             if self.shares_weight:  # such as a head tied to the embeddings, which must not change
-                base.weight, self.shares_weight = nn.Parameter(self.weight.detach().clone(), False), False
+                base.weight = nn.Parameter(self.weight.detach().clone(), False)
+                self.shares_weight = False
             with use_full_precision(), weights.materialize_parameter(base, name, write=True) as parameter:
                 in_place = backend is None and not isinstance(parameter, DTensor)
                 dense = parameter.data if in_place else weights.read_parameter(base, name, backend).clone()

@@ -50,7 +50,9 @@ class LoraXSLinear(LoraXSLayer):
 
     def _run_fused_forward(self, x: Tensor) -> Tensor | None:
         """The same result in fewer steps, or None if anything but one update to a plain layer is called for."""
-        route, prepared, signature = current.route, current.prepared, None
+        route = current.route
+        prepared = current.prepared
+        signature = None
         if prepared is not None and x.ndim == 3 and x.shape[1] == 1:  # one new token for each sample
             signature = route, self._active_adapter, self._disable_adapters, len(self.merged_adapters), x.shape
             if (cached := prepared.get(self)) is not None and cached.signature == signature:
@@ -80,7 +82,8 @@ class LoraXSLinear(LoraXSLayer):
         adapter = adapters.get(name)
         if adapter is None or self._disable_adapters or self.merged_adapters or has_hooks(adapter):
             return None
-        matrix, bases = get_direct_parameters(adapter).get("weight"), adapter.state.bases
+        matrix = get_direct_parameters(adapter).get("weight")
+        bases = adapter.state.bases
         if matrix is None or not bases or (adapter.training and adapter.dropout and adapter.dropout.p):
             return None
         return Term(bases[0], matrix, adapter.scaling)

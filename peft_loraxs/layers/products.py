@@ -9,7 +9,7 @@ from torch.nn.functional import linear
 from ..basis import Basis
 from ..compat.torch_internals import is_any_autocast_enabled
 
-_FEW_ROWS = 16
+_MAX_FLOAT32_ROWS = 16
 
 
 class Term(NamedTuple):
@@ -30,10 +30,14 @@ def apply_adapted_linear(
     x: Tensor, weight: Tensor, bias: Tensor | None, basis: Basis, matrix: Tensor, scaling: float
 ) -> Tensor:
     """A frozen linear layer plus its update, added in place to the layer's own product in both directions."""
-    device, dtype, shape = x.device, x.dtype, x.shape
+    device = x.device
+    dtype = x.dtype
+    shape = x.shape
     if is_any_autocast_enabled() and dtype != torch.float64 and torch.is_autocast_enabled(device.type):
         dtype = torch.get_autocast_dtype(device.type)
-        x, weight, bias = x.to(dtype), weight.to(dtype), None if bias is None else bias.to(dtype)
+        x = x.to(dtype)
+        weight = weight.to(dtype)
+        bias = None if bias is None else bias.to(dtype)
     right, left = basis.cast_factors(device, dtype)
     run = _AdaptedLinear.apply if torch.is_grad_enabled() else _compute_forward
     result = run(x.reshape(-1, shape[-1]), matrix, weight, bias, right, left, scaling)[0]
@@ -50,7 +54,8 @@ def multiply_by_matrices(rows: Tensor, matrix: Tensor) -> Tensor:
 def _compute_forward(
     rows: Tensor, matrix: Tensor, weight: Tensor, bias: Tensor | None, right: Tensor, left: Tensor, scaling: float
 ) -> tuple[Tensor, Tensor]:
-    result, projected = linear(rows, weight, bias), linear(rows, right)
+    result = linear(rows, weight, bias)
+    projected = linear(rows, right)
     if matrix.dtype is not rows.dtype:
         matrix = matrix.to(rows.dtype)
     mixed = linear(projected, matrix) if matrix.ndim == 2 else multiply_by_matrices(projected, matrix.mT)
@@ -82,7 +87,8 @@ class _AdaptedLinear(torch.autograd.Function):
                 through = through + projected_grad
             x_grad = (grad @ weight).addmm_(through, right)
         if ctx.needs_input_grad[1]:
-            mixed_grad, projected = mixed_grad.to(matrix.dtype), projected.to(matrix.dtype)
+            mixed_grad = mixed_grad.to(matrix.dtype)
+            projected = projected.to(matrix.dtype)
             if matrix.ndim == 3:
                 mixed_grad, projected = (rows.unflatten(0, (len(matrix), -1)) for rows in (mixed_grad, projected))
             matrix_grad = mixed_grad.mT @ projected
@@ -104,7 +110,7 @@ def prepare_decoding(
     basis, matrix, scaling = term
     exact = basis.cast_factors(x.device, basis.triplets.left.dtype)
     # A CPU takes several times longer to start a 16-bit product than to do one of a few rows in float32.
-    right, left = exact if x.is_cpu and len(x) <= _FEW_ROWS else basis.cast_factors(x.device, x.dtype)
+    right, left = exact if x.is_cpu and len(x) <= _MAX_FLOAT32_ROWS else basis.cast_factors(x.device, x.dtype)
     scaled = (matrix if scaling == 1 else scaling * matrix).mT
     if matrix.ndim == 3:
         return Prepared(signature, weight, bias, right.T, left, scaled.to(left).contiguous())

@@ -13,7 +13,7 @@ from .products import Term
 
 
 @dataclass(eq=False)
-class Route:
+class AdapterRoute:
     """The adapter of each sample of one call. With a size of 1, all samples take the same one.
 
     Layers are keyed by name, so that a route also holds for a replica of the model.
@@ -52,9 +52,9 @@ class Route:
 class _CallState(threading.local):
     """From a model's call, through its `forward`, to its layers. `torch.compile` cannot trace a ContextVar."""
 
-    route: Route | None = None
+    route: AdapterRoute | None = None
     prepared: dict | None = None  # during `generate`: see `layers/products.py`
-    token_states: tuple[Tensor, Tensor | None] | None = None  # from the body to the head: see layers/pooling.py
+    token_states: tuple[Tensor, Tensor | None] | None = None  # from the body to the head: see layers/heads.py
 
 
 current = _CallState()

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from transformers import Cache, GenerationConfig, PreTrainedModel
 from transformers.utils import ModelOutput
 
-from ..layers.route import Route, current
+from ..layers.route import AdapterRoute, current
 from .architectures import supports_one_pass
 from .head_routing import restore_batch_order
 from .planning import Adapter, Plan, VectorSource
@@ -28,7 +28,7 @@ _STATEFUL = ("cache", "past_key_values", "cache_params", "mems", "streamer", "re
 
 
 @dataclass(eq=False)
-class _NotYetSplit(Route):
+class _UnsplitRoute(AdapterRoute):
     plan: Plan | None = None
 
 
@@ -42,7 +42,7 @@ def route_adapter_names(root: PreTrainedModel, names: Sequence[Adapter], source:
     route = (
         plan.build_route(names)
         if supports_one_pass(root)
-        else _NotYetSplit(len(names), error_message=error_message, plan=plan)
+        else _UnsplitRoute(len(names), error_message=error_message, plan=plan)
     )
     route.names_samples = True
     with route.activate():
@@ -63,7 +63,7 @@ def run(method: Callable, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         raise build_paged_cache_error('cache_implementation="paged"')
     if route is not None and route.names_samples:
         check_batch_size(route.size, args, kwargs)
-    if not isinstance(route, _NotYetSplit) or route.plan is None:
+    if not isinstance(route, _UnsplitRoute) or route.plan is None:
         if route is not None and not isinstance(method, nn.Module):  # so that a compiled step sees all adapters alike
             route.terms = {
                 name: [x._replace(matrix=x.matrix.detach()) for x in selected] for name, selected in route.terms.items()
@@ -110,7 +110,9 @@ def slice_inputs(inputs: Mapping[str, Any], rows: list[int]) -> dict[str, Any]:
 
 def run_per_adapter(plan: Plan, method: Callable, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     """Each adapter runs on its own rows. Where they cannot be told apart, it runs on all, and its rows are kept."""
-    root, size, groups = plan.root, len(plan.names), group_rows_by_name(plan.names)
+    root = plan.root
+    size = len(plan.names)
+    groups = group_rows_by_name(plan.names)
     is_generating = method != root
     if stateful := [key for key in _STATEFUL if kwargs.get(key) is not None and kwargs[key] is not False]:
         raise _build_error(root, stateful[0])

@@ -30,7 +30,8 @@ class _HeadRouter:
             if head is None or "loraxs_pooling" not in vars(head):
                 return output
             return _call_pooled_head(head, _take_token_states(), output)
-        chosen, head_rows = route.heads.get(self.name, {}), defaultdict(list)
+        chosen = route.heads.get(self.name, {})
+        head_rows = defaultdict(list)
         for row in range(route.size):
             head_rows[chosen.get(row, wrapper.original_module)].append(row)
         states = _take_token_states() if any("loraxs_pooling" in vars(head) for head in head_rows) else (output, None)
@@ -51,7 +52,8 @@ class _HeadRouter:
 
 
 def _take_token_states() -> tuple[Tensor, Tensor | None]:
-    states, current.token_states = current.token_states, None
+    states = current.token_states
+    current.token_states = None
     if states is None:
         raise ValueError("A head with `pooling` reads the body's output, so it cannot be called without the model.")
     return states
@@ -71,7 +73,7 @@ def route_heads(root: nn.Module) -> None:
             wrapper.register_forward_hook(_HeadRouter(name), with_kwargs=True)
 
 
-def watch_token_states(root: PreTrainedModel, config: LoraXSConfig) -> None:
+def register_token_state_hook(root: PreTrainedModel, config: LoraXSConfig) -> None:
     if config.pooling and is_classifier(root) and not has_forward_hook(root.base_model, _TokenStateRecorder):
         root.base_model.register_forward_hook(_TokenStateRecorder(), with_kwargs=True)
 

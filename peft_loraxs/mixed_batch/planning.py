@@ -12,7 +12,7 @@ from ..basis import Basis
 from ..compat import weights
 from ..layers import LayerAdapter, LoraXSLayer, LoraXSLinear, get_adapted_layers
 from ..layers.heads import get_module_wrappers
-from ..layers.route import Route
+from ..layers.route import AdapterRoute
 
 BASE = "__base__"
 Adapter = str | Tensor  # a name, or a vector of the attached bank
@@ -24,7 +24,7 @@ class VectorSource(Protocol):
     def fetch_vectors(self, names: Sequence[str]) -> Mapping[str, Tensor]:
         """The vectors of those names that it holds."""
 
-    def add_rows(self, route: Route, root: nn.Module, vectors: Mapping[int, Any]) -> None:
+    def add_rows(self, route: AdapterRoute, root: nn.Module, vectors: Mapping[int, Any]) -> None:
         """Send each of these rows through its vector."""
 
 
@@ -40,7 +40,9 @@ class Plan:
     ) -> None:
         if isinstance(names, str) or not len(names) or not all(isinstance(name, Adapter) for name in names):
             raise TypeError(f"adapter_names must be a list with one name for each sample, not {names!r}.")
-        self.root, self.names, self.source = root, list(names), source
+        self.root = root
+        self.names = list(names)
+        self.source = source
         self.layers = layers or get_adapted_layers(root)
         if any(layer.merged_adapters for layer in self.layers):
             raise ValueError("Cannot pass adapter_names while an adapter is merged: call unmerge_adapter first.")
@@ -60,9 +62,9 @@ class Plan:
             weights.read_parameter(x.adapters[name]).any() for x in get_adapted_layers(self.root, name)
         )
 
-    def build_route(self, names: Sequence[Adapter]) -> Route:
+    def build_route(self, names: Sequence[Adapter]) -> AdapterRoute:
         """For a batch with these names, or with one name for every sample."""
-        route = Route(len(names))
+        route = AdapterRoute(len(names))
         served = {row: self.vectors[name] for row, name in enumerate(names) if name in self.vectors}
         if served and self.source is not None:
             self.source.add_rows(route, self.root, served)
@@ -82,7 +84,7 @@ class Plan:
         return route
 
 
-def _add_model_adapters(route: Route, layer: LoraXSLayer, names: Mapping[int, str]) -> None:
+def _add_model_adapters(route: AdapterRoute, layer: LoraXSLayer, names: Mapping[int, str]) -> None:
     adapters = layer.adapters
     groups: dict[Basis, dict[int, LayerAdapter]] = defaultdict(dict)
     for row, name in names.items():
@@ -92,5 +94,6 @@ def _add_model_adapters(route: Route, layer: LoraXSLayer, names: Mapping[int, st
         matrices: list[Any] = [adapter.weight for adapter in group.values()]
         scalings = {adapter.scaling for adapter in group.values()}
         if len(scalings) > 1 or any(matrix.is_meta for matrix in matrices):
-            matrices, scalings = [adapter() for adapter in group.values()], {1.0}
+            matrices = [adapter() for adapter in group.values()]
+            scalings = {1.0}
         route.add_term(layer.name, basis, list(group), torch.stack(matrices), scalings.pop())

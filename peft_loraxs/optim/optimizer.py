@@ -56,7 +56,8 @@ def build_parameter_groups(
     if not adapters:
         raise ValueError("The model has no trainable LoRA-XS adapter. A saved one needs is_trainable=True.")
     matrices = [adapter.weight for adapter in adapters]
-    rates, matrix_set = derive_head_rates(model, head_input_size) if head_lr is None else {}, set(matrices)
+    rates = derive_head_rates(model, head_input_size) if head_lr is None else {}
+    matrix_set = set(matrices)
     others: dict[tuple[float | None, float], list[nn.Parameter]] = defaultdict(list)
     for parameter in model.parameters():
         if parameter.requires_grad and parameter not in matrix_set:
@@ -76,14 +77,14 @@ class LoraXSOptimizer(torch.optim.Optimizer):
                 raise ValueError(
                     "create_optimizer needs each R as a matrix, but DeepSpeed and FSDP1 flatten it. Use AdamW."
                 )
-            alike = defaultdict(list)
+            groups = defaultdict(list)
             for parameter, share in zip(group["params"], group["shares"] or [1.0] * len(group["params"]), strict=True):
                 if parameter.grad is not None:
                     update = steps.ParameterUpdate(
                         parameter, parameter.grad, self.state[parameter], float(group["lr"]) * share
                     )
-                    alike[parameter.device, parameter.dtype].append(update)
-            for updates in alike.values():
+                    groups[parameter.device, parameter.dtype].append(update)
+            for updates in groups.values():
                 (steps.apply_soap_step if group["shares"] else steps.apply_adam_step)(
                     updates, group["betas"], group["weight_decay"]
                 )

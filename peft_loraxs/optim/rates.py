@@ -1,4 +1,4 @@
-"""Learning rates that suit R and a task head, and a warning for one that does not. docs/training.md has the formulas."""
+"""Learning rates that suit R and a task head, and a warning for one that does not. See docs/training.md."""
 
 import re
 import statistics
@@ -17,13 +17,15 @@ from ..layers.heads import get_class_layer
 
 _STEP = 0.45
 _RANK_OFFSET = 5  # the best rate falls as 1/r, but levels off at the smallest ranks
-_SHARE_WITH_HEAD = 0.4  # a classifier's gradients are noisier, and its head learns too
+_HEAD_TASK_RATE_FACTOR = 0.4  # a classifier's gradients are noisier, and its head learns too
 _HEAD_TASKS = ("SEQ_CLS", "TOKEN_CLS", "QUESTION_ANS", "FEATURE_EXTRACTION")
-_SHALLOW, _DEEP = 12, 24  # blocks: the best rate halves between these, and holds at 30
-ADAMW_SHARE = 0.7  # AdamW's best rate, over that of create_optimizer
-REFINING_SHARE = 0.25  # full-size steps on a few examples would undo the pooled adapter
-_FAR_TOO_LOW = 8
-USUAL_RATE = 1e-3
+# The best rate halves between these numbers of blocks, and holds at 30.
+_SHALLOW = 12
+_DEEP = 24
+ADAMW_RATE_FACTOR = 0.7  # AdamW's best rate, over that of create_optimizer
+REFINING_RATE_FACTOR = 0.25  # full-size steps on a few examples would undo the pooled adapter
+_LOW_RATE_RATIO = 8
+DEFAULT_HEAD_RATE = 1e-3
 _EMBEDDING_RATE = 1e-4
 _LOGIT_STEP = 0.3
 _HIGHEST_RATE = 0.1
@@ -39,13 +41,13 @@ def derive_rates(adapters: Sequence[LayerAdapter]) -> tuple[float, list[float]]:
 def _derive_layer_rate(adapter: LayerAdapter) -> float:
     """A step of R changes W by about `rate · scaling · r · rms(σ)`. The rate makes that a fixed share of σᵣ.
 
-    So it does not depend on the scale of the weights, and falls where a few singular values tower over the rest.
+    So it does not depend on the scale of the weights, and falls where a few singular values dominate.
     """
     spectra = (basis.anchor.sigma for basis in adapter.bases)
     flatness = statistics.geometric_mean(
         float((sigma.min() / sigma.square().mean().sqrt()).nan_to_num(1).clamp_min(0.1)) for sigma in spectra
     )
-    step = _STEP * (_SHARE_WITH_HEAD if adapter.config.task_type in _HEAD_TASKS or adapter.config.labels else 1)
+    step = _STEP * (_HEAD_TASK_RATE_FACTOR if adapter.config.task_type in _HEAD_TASKS or adapter.config.labels else 1)
     return step * flatness / (adapter.configured_scaling * (adapter.rank + _RANK_OFFSET))
 
 
@@ -64,7 +66,7 @@ def get_trainable_adapters(model: nn.Module) -> list[LayerAdapter]:
     ]
 
 
-def watch_learning_rate(model: nn.Module) -> None:
+def register_learning_rate_check(model: nn.Module) -> None:
     register_first_step_callback(model, _warn_about_low_rate)
 
 
@@ -76,8 +78,9 @@ def _warn_about_low_rate(model: nn.Module, optimizer: torch.optim.Optimizer) -> 
     all_adapters = (adapter for layer in get_adapted_layers(model) for adapter in layer.adapters.values())
     if not (adapters := [adapter for adapter in all_adapters if id(adapter.weight) in rates and adapter.bases]):
         return
-    rate, derived_rate = max(rates[id(adapter.weight)] for adapter in adapters), ADAMW_SHARE * derive_rates(adapters)[0]
-    if rate * _FAR_TOO_LOW < derived_rate:
+    rate = max(rates[id(adapter.weight)] for adapter in adapters)
+    derived_rate = ADAMW_RATE_FACTOR * derive_rates(adapters)[0]
+    if rate * _LOW_RATE_RATIO < derived_rate:
         warnings.warn(
             f"A learning rate of {float(rate):g} is far too low for LoRA-XS: R will barely train. Use "
             f"learning_rate={derived_rate:.1g}, or set trainer.optimizer = peft_loraxs.create_optimizer(model).",
@@ -91,7 +94,7 @@ def derive_head_rates(model: PeftModel | PreTrainedModel, input_size: float | No
     `input_size` is that layer's Σ|input| on real rows, where the caller has some.
     """
     base = model.get_base_model() if hasattr(model, "get_base_model") else model
-    rates = dict.fromkeys(base.parameters(), USUAL_RATE)
+    rates = dict.fromkeys(base.parameters(), DEFAULT_HEAD_RATE)
     embeddings = [module for module in base.modules() if isinstance(module, nn.Embedding)]
     if hasattr(base, "get_output_embeddings") and base.get_output_embeddings() is not None:
         embeddings.append(base.get_output_embeddings())

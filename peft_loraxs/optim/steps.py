@@ -31,11 +31,11 @@ class ParameterUpdate(NamedTuple):
 
 def apply_soap_step(updates: Sequence[ParameterUpdate], betas: tuple[float, float], decay: float) -> None:
     """For tensors of shape (..., r, r). All of one shape go through SOAP in one batch."""
-    alike = defaultdict(list)
+    groups = defaultdict(list)
     for update in updates:
-        alike[update.tensor.shape].append(update)
+        groups[update.tensor.shape].append(update)
     with use_full_precision():
-        for shape, group in alike.items():
+        for shape, group in groups.items():
             grads = to_full_tensor(torch.stack([update.grad for update in group])).to(
                 get_working_dtype(group[0].tensor.dtype)
             )
@@ -113,7 +113,8 @@ def compute_direction(grad: Tensor, moments: Tensor, steps: Sequence[int], betas
         due = slice(None) if refreshing == distinct else [i for i, step in enumerate(steps) if step in refreshing]
         new_rows, new_columns = _compute_eigenvectors(moments[2:4, due])
         variance[due] = (new_rows.mT @ rows[due]).square() @ variance[due] @ (columns[due].mT @ new_columns).square()
-        rows[due], columns[due] = new_rows, new_columns
+        rows[due] = new_rows
+        columns[due] = new_columns
     variance.lerp_((rows.mT @ grad @ columns).square_(), 1 - betas[1])
     counts = steps[0] if len(distinct) == 1 else grad.new_tensor(steps)[:, None, None]
     mean_debias, variance_debias = (1 - beta**counts for beta in betas)

@@ -167,8 +167,12 @@ class RequestContext:
 
 class AdmissionMiddleware:
     def __init__(self, app: ASGIApp, catalog: Catalog, options: ServeOptions, post_paths: Collection[str]) -> None:
-        self.app, self.catalog, self.options, self.post_paths = app, catalog, options, post_paths
-        self.queue, self.metrics = FairSlots(options.max_requests), catalog.metrics
+        self.app = app
+        self.catalog = catalog
+        self.options = options
+        self.post_paths = post_paths
+        self.queue = FairSlots(options.max_requests)
+        self.metrics = catalog.metrics
         self.metrics.admitted.set_function(lambda: self.queue.used_count)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -182,7 +186,8 @@ class AdmissionMiddleware:
         async def count_response(message: Message) -> None:
             nonlocal has_started
             if message["type"] == "http.response.start":
-                has_started, path = True, scope["route_path"]
+                has_started = True
+                path = scope["route_path"]
                 route = path if path in (*self.post_paths, "/health", "/metrics", "/v1/models") else "other"
                 self.metrics.requests.labels(route, message["status"]).inc()
             await send(message)
@@ -199,7 +204,8 @@ class AdmissionMiddleware:
     async def _handle_request(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["route_path"] == "/health":
             return await self.app(scope, receive, send)
-        headers, arrival_time = Headers(scope=scope), time.perf_counter()
+        headers = Headers(scope=scope)
+        arrival_time = time.perf_counter()
         scheme, _, key = headers.get("authorization", "").rpartition(" ")
         scope["caller"] = caller = await self.catalog.authenticate_caller(
             key if scheme.lower() in ("", "bearer") else ""
@@ -231,7 +237,8 @@ class AdmissionMiddleware:
     async def _read_body(self, headers: Headers, receive: Receive) -> dict[str, Any]:
         if not headers.get("content-type", "").startswith("application/json"):  # which a web page cannot send unasked
             raise RequestError(415, "Send JSON, with the header Content-Type: application/json.")
-        data, limit = bytearray(), self.options.max_request_bytes
+        data = bytearray()
+        limit = self.options.max_request_bytes
         message: Message = {"more_body": True}
         try:
             async with asyncio.timeout(_BODY_TIMEOUT_SECONDS):
@@ -250,7 +257,8 @@ class AdmissionMiddleware:
         return body
 
     async def _find_adapter(self, caller: Caller, body: dict[str, Any]) -> ServedAdapter:
-        name, revision = body.get("model"), body.pop("revision", None)
+        name = body.get("model")
+        revision = body.pop("revision", None)
         if not isinstance(name, str):
             raise RequestError(400, "`model` must name an adapter, or the base model.")
         if revision is not None and not (

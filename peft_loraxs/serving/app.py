@@ -59,7 +59,8 @@ def create_app(adapter: AdapterSource, vllm_arguments: Sequence[str] = (), **opt
     settings = ServeOptions(adapter=adapter, **options)  # type: ignore[arg-type]
     if min(settings.batch_size, settings.max_requests, settings.max_request_bytes) < 1:
         raise ValueError("`batch_size=`, `max_requests=` and `max_request_bytes=` must be at least 1.")
-    bank, is_exposed = open_bank(adapter, None), not is_loopback(settings.host)
+    bank = open_bank(adapter, None)
+    is_exposed = not is_loopback(settings.host)
     if is_exposed and not (settings.api_key or (bank is not None and bank.settings.requires_key)):
         raise ValueError(
             f"`host='{settings.host}'` opens the server to others, so it needs `api_key=` or $LORAXS_API_KEY."
@@ -96,7 +97,7 @@ def _load_engine(
         return predictor, VllmEngine(predictor, options.batch_size, arguments, load_predictor)
     if vllm_arguments:
         raise ValueError(
-            f"{redact_passwords(vllm_arguments[0])} is no flag of `loraxs serve`. Further flags go to vLLM, with "
+            f"{redact_passwords(vllm_arguments[0])} is not a flag of `loraxs serve`. Further flags go to vLLM, with "
             "`engine='vllm'`."
         )
     from .engines.transformers_engine import TransformersEngine
@@ -110,7 +111,7 @@ def _load_predictor(options: ServeOptions, bank: AdapterBank | None) -> Predicto
     loaded = options.load_adapter(options.adapter if bank is None else bank, None, device, is_name_required=False)
     if bank is None:  # one adapter is served like the entry of a bank, but from memory
         if not isinstance(loaded.model.active_peft_config, LoraXSConfig):
-            raise ValueError(f"{options.adapter} is no LoRA-XS adapter.")
+            raise ValueError(f"{options.adapter} is not a LoRA-XS adapter.")
         with options.apply_base_policy():
             attach_bank(BankSchema.from_model(loaded.model, "default", "float32"), lambda names: {}, loaded.model)
     return Predictor(options.load_task(loaded, EncodingOptions()), bank, None, options.batch_size)

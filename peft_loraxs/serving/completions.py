@@ -28,7 +28,8 @@ async def create_completion(
     }
 
     def get_usage() -> Json:
-        prompt, completion = generation.prompt_token_count, generation.completion_token_count
+        prompt = generation.prompt_token_count
+        completion = generation.completion_token_count
         return {
             "usage": {"prompt_tokens": prompt, "completion_tokens": completion, "total_tokens": prompt + completion}
         }
@@ -62,9 +63,12 @@ def format_event(content: Json) -> str:
 
 class _ChoiceFormatter:
     def __init__(self, service: GenerationService, request: CompletionRequest | ChatRequest, choice_count: int) -> None:
-        self.vocabulary, self.request = service.vocabulary, request
+        self.vocabulary = service.vocabulary
+        self.request = request
         self.has_logprobs = request.logprobs if isinstance(request, ChatRequest) else request.logprobs is not None
-        self.offsets, self.call_counts, self.started = [0] * choice_count, [0] * choice_count, set[int]()
+        self.offsets = [0] * choice_count
+        self.call_counts = [0] * choice_count
+        self.started = set[int]()
 
     def format_choice(self, progress: Progress) -> Json:
         logprobs = self._format_logprobs(progress) if self.has_logprobs else None

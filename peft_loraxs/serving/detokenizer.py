@@ -53,10 +53,14 @@ class Detokenizer:
     """Holds back an incomplete character, and any text that could be the start of a stop string."""
 
     def __init__(self, vocabulary: Vocabulary, stops: Sequence[str], is_continuation: bool) -> None:
-        self.vocabulary, self.stops, self.has_stopped = vocabulary, stops, False
+        self.vocabulary = vocabulary
+        self.stops = stops
+        self.has_stopped = False
         self._backend: Tokenizer = getattr(vocabulary.tokenizer, "backend_tokenizer", None)  # type: ignore[assignment]
         self._strips_first_space = not is_continuation
-        self._stream, self._undecoded, self._held_text = DecodeStream(vocabulary.context), list[int](), ""
+        self._stream = DecodeStream(vocabulary.context)
+        self._undecoded = list[int]()
+        self._held_text = ""
 
     def decode_token(self, token_id: int) -> str:
         if token_id in self.vocabulary.hidden_ids:
@@ -80,7 +84,8 @@ class Detokenizer:
 
     def _release_text(self, text: str, is_final: bool) -> str:
         if self._strips_first_space and text:
-            text, self._strips_first_space = text.removeprefix(" "), False
+            text = text.removeprefix(" ")
+            self._strips_first_space = False
         text = self._held_text + text
         if starts := [index for stop in self.stops if (index := text.find(stop)) >= 0]:
             self.has_stopped = True
@@ -99,7 +104,8 @@ class _TokenTable:
     def __init__(self, tokenizer: PreTrainedTokenizerBase, size: int) -> None:
         self.special_token_ids = [index for text, index in tokenizer.get_added_vocab().items() if text.endswith(">")]
         self.special_token_ids += tokenizer.all_special_ids
-        self.bos_token_id, self.eos_token_id = tokenizer.bos_token_id, tokenizer.eos_token_id
+        self.bos_token_id = tokenizer.bos_token_id
+        self.eos_token_id = tokenizer.eos_token_id
         self.tokens = list(map(Vocabulary(tokenizer).get_token_bytes, range(len(tokenizer))))
         self.tokens += [b""] * (size - len(tokenizer))  # llguidance ignores its `n_vocab` beside this table
         self._ids = {token: index for index, token in enumerate(self.tokens) if token}

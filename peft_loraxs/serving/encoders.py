@@ -45,7 +45,7 @@ class EncoderService:
         if text_pairs is not None and len(text_pairs) != len(texts):
             raise RequestError(400, "`text_pair` must have as many texts as `input`.")
         rows = build_text_rows(texts, text_pairs)
-        return await self._respond(context, rows, PredictionOptions(), request.truncate, _format_classification)
+        return await self._create_response(context, rows, PredictionOptions(), request.truncate, _format_classification)
 
     async def embed_texts(self, context: RequestContext) -> Response:
         request = EmbeddingRequest.from_body(context.body)
@@ -53,11 +53,11 @@ class EncoderService:
             raise RequestError(400, f"`dimensions`: this model's embeddings have {self.task.root.config.hidden_size}.")
         rows = build_text_rows(to_list(request.input), None)
         format_result = partial(_format_embedding, is_base64=request.encoding_format == "base64")
-        return await self._respond(
+        return await self._create_response(
             context, rows, PredictionOptions(input_type=request.input_type), request.truncate, format_result
         )
 
-    async def _respond(
+    async def _create_response(
         self,
         context: RequestContext,
         rows: list[Row],
@@ -93,7 +93,7 @@ class EncoderService:
     async def _predict_example(self, example: Example, context: RequestContext) -> object:
         async with self.slots.hold_slot(context.user):
             future = asyncio.get_running_loop().create_future()
-            self._pending.append((example, context.adapter.get_routed(), future))
+            self._pending.append((example, context.adapter.get_name_or_vector(), future))
             if self._worker is None or self._worker.done():
                 self._worker = asyncio.create_task(self._drain_pending())
             return await future

@@ -11,7 +11,8 @@ _SLOTS_PER_FREE_SLOT = 2  # one user gets up to two thirds of the slots, the nex
 
 class FairSlots:
     def __init__(self, capacity: int) -> None:
-        self.capacity, self.used_count = capacity, 0
+        self.capacity = capacity
+        self.used_count = 0
         self._held = Counter[Hashable]()
         # Each user's waiters with their arrival numbers. One request can add thousands, so no release scans them all.
         self._queues: dict[Hashable, OrderedDict[asyncio.Future[None], int]] = {}

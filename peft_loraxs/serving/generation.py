@@ -19,7 +19,6 @@ from .schemas import MAX_RESULTS, ChatRequest, CompletionRequest, GenerationRequ
 from .structured_output import (
     REASONING_START,
     JsonCallParser,
-    JsonParser,
     MessageDelta,
     OutputParser,
     PlainParser,
@@ -69,8 +68,12 @@ class Generation:
 
 class GenerationService:
     def __init__(self, task: GenerationTask, engine: Engine, batch_size: int, metrics: ServerMetrics) -> None:
-        self.task, self.engine, self.metrics, self.slots = task, engine, metrics, FairSlots(batch_size)
-        self.vocabulary, self.defaults = Vocabulary(task.tokenizer), task.root.generation_config
+        self.task = task
+        self.engine = engine
+        self.metrics = metrics
+        self.slots = FairSlots(batch_size)
+        self.vocabulary = Vocabulary(task.tokenizer)
+        self.defaults = task.root.generation_config
         self.vocabulary_size = task.root.get_input_embeddings().weight.shape[0]
         self.stop_token_ids = {is_chat: task.get_stop_token_ids(is_chat) for is_chat in (False, True)}
         self.response_template = find_response_template(task.tokenizer)
@@ -113,7 +116,8 @@ class GenerationService:
             self.metrics.tokens.labels("completion").inc(generation.completion_token_count)
 
     async def _run_choice(self, choice: Choice, context: RequestContext, report: Callable[[Progress], None]) -> None:
-        request, call_count = choice.request, 0
+        request = choice.request
+        call_count = 0
         texts = []
         detokenizer = Detokenizer(self.vocabulary, choice.stops, self.task.is_causal)
         async with aclosing(self.engine.generate_tokens(request)) as outputs:
@@ -152,7 +156,8 @@ class GenerationService:
         if (scores_prompt := request.echo and request.logprobs is not None) and not self.engine.can_score_prompt:
             raise RequestError(400, "This model's architecture cannot give a prompt's log-probabilities here.")
         prompts = [self.task.encode_prompt(prompt) if isinstance(prompt, str) else prompt for prompt in given]
-        choices, grammar = [], build_grammar(request.response_format, [], False, self.json_prefix)
+        choices = []
+        grammar = build_grammar(request.response_format, [], False, self.json_prefix)
         for prompt, copy_index in product(prompts, range(request.n)):
             sequence = self._build_sequence(request, context, prompt, request.max_tokens, copy_index, bool(grammar))
             sequence = replace(sequence, top_logprobs=request.logprobs, scores_prompt=scores_prompt, grammar=grammar)
@@ -162,25 +167,26 @@ class GenerationService:
 
     def _prepare_chat(self, request: ChatRequest, context: RequestContext) -> Generation:
         try:
-            messages, all_tools = parse_messages(request.messages), parse_tools(request.tools) or []
+            messages = parse_messages(request.messages)
+            all_tools = parse_tools(request.tools) or []
             tools, is_call_required = select_tools(all_tools, request.tool_choice)
             prompt = self.task.encode_prompt(messages, all_tools if tools else None)
         except ValueError as error:
             raise RequestError(400, f"The request {error}") from None
         has_reasoning = str(self.task.tokenizer.decode(prompt[-16:])).rstrip().endswith(REASONING_START)
         prefix = build_reasoning_prefix(self.task.tokenizer) if has_reasoning else self.json_prefix
-        choices, grammar = [], build_grammar(request.response_format, tools, is_call_required, prefix)
+        choices = []
+        grammar = build_grammar(request.response_format, tools, is_call_required, prefix)
         max_tokens = request.max_completion_tokens or request.max_tokens
         for copy_index in range(request.n):
             sequence = self._build_sequence(request, context, prompt, max_tokens, copy_index, True)
             sequence = replace(
                 sequence, top_logprobs=request.top_logprobs if request.logprobs else None, grammar=grammar
             )
-            parser: OutputParser = PlainParser()
-            if grammar:
-                parser = JsonCallParser(tools) if tools else JsonParser()
-                parser = ReasoningParser(parser) if has_reasoning else parser
-            elif self.response_template is not None:
+            parser: OutputParser = JsonCallParser(tools) if grammar and tools else PlainParser()
+            if grammar and has_reasoning:
+                parser = ReasoningParser(parser)
+            if self.response_template is not None and not grammar:
                 parser = TemplateParser(self.task.tokenizer, self.response_template, prompt, tools)
             max_calls = None if request.parallel_tool_calls else 1
             choices.append(
@@ -202,12 +208,12 @@ class GenerationService:
         ):
             raise RequestError(400, "A prompt is empty, or a token id is not in the vocabulary.")
         limit = self.engine.context_length
-        room = limit - len(prompt) * self.task.is_causal
-        if len(prompt) > limit or room < (max_tokens or 1):
+        token_budget = limit - len(prompt) * self.task.is_causal
+        if len(prompt) > limit or token_budget < (max_tokens or 1):
             message = f"The model's maximum context length is {limit:,} tokens, and the prompt has {len(prompt):,}"
             raise RequestError(400, f"{message} before `max_tokens`.", "context_length_exceeded")
         if max_tokens is None:
-            max_tokens = min(room, self.defaults.max_new_tokens or _DEFAULT_MAX_TOKENS)
+            max_tokens = min(token_budget, self.defaults.max_new_tokens or _DEFAULT_MAX_TOKENS)
         settings = dict[str, Any]()
         for name in ("temperature", "top_p", "top_k", "min_p", "repetition_penalty"):
             default = (

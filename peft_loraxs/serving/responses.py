@@ -94,7 +94,9 @@ class _ResponseBuilder:
     """Builds `response`, and yields the event of each change to it."""
 
     def __init__(self, request: ResponsesRequest, context: RequestContext, generation: Generation) -> None:
-        self.generation, self.items, self.is_item_open = generation, list[Json](), False
+        self.generation = generation
+        self.items = list[Json]()
+        self.is_item_open = False
         self.response = request.model_dump(include={"instructions", "tools", "tool_choice", "parallel_tool_calls"})
         self.response |= {"id": f"resp_{uuid.uuid4().hex}", "object": "response", "created_at": int(time.time())}
         self.response |= describe_adapter(context.adapter) | {"status": "in_progress", "output": self.items}
@@ -111,7 +113,8 @@ class _ResponseBuilder:
             yield self._build_event("function_call_arguments.done", name=call.name, arguments=call.arguments)
         if progress.finish_reason:
             yield from self._close_item()
-            prompt, completion = self.generation.prompt_token_count, self.generation.completion_token_count
+            prompt = self.generation.prompt_token_count
+            completion = self.generation.completion_token_count
             usage: Json = {"input_tokens": prompt, "output_tokens": completion, "total_tokens": prompt + completion}
             usage |= {
                 "input_tokens_details": {"cached_tokens": 0, "cache_write_tokens": 0},
@@ -142,7 +145,8 @@ class _ResponseBuilder:
 
     def _close_item(self) -> Iterator[Json]:
         if self.is_item_open:
-            self.is_item_open, self.items[-1]["status"] = False, "completed"
+            self.is_item_open = False
+            self.items[-1]["status"] = "completed"
             for part in self.items[-1].get("content", ()):
                 yield self._build_event(f"{part['type']}.done", content_index=0, text=part["text"], logprobs=[])
                 yield self._build_event("content_part.done", content_index=0, part=part)

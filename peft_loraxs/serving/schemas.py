@@ -34,7 +34,8 @@ _NEUTRAL_VALUES = {
 class RequestError(Exception):
     def __init__(self, status: int, message: str, code: str | None = None) -> None:
         super().__init__(message)
-        self.status, self.code = status, code or _CODES.get(status)
+        self.status = status
+        self.code = code or _CODES.get(status)
 
     @classmethod
     def from_exception(cls, error: Exception) -> RequestError:

@@ -57,7 +57,8 @@ class JsonCallParser:
     """For output that a grammar has constrained to `{"name": ..., "arguments": ...}`, or else to other JSON."""
 
     def __init__(self, tools: list[Tool]) -> None:
-        self.names, self.text = [tool["function"].get("name") for tool in tools], ""
+        self.names = [tool["function"].get("name") for tool in tools]
+        self.text = ""
 
     def parse_text(self, text: str, is_final: bool) -> MessageDelta:
         self.text += text
@@ -80,25 +81,13 @@ class ReasoningParser:
 
     def parse_text(self, text: str, is_final: bool) -> MessageDelta:
         if not self.is_reasoning:
-            return self.parser.parse_text(text, is_final)
+            return self.parser.parse_text(text.replace("\n", ""), is_final)  # the grammar has newlines only before JSON
         reasoning, marker, rest = (self.held_text + text).partition(_REASONING_END)
         if marker or is_final:
             self.is_reasoning = False
-            return replace(self.parser.parse_text(rest, is_final), reasoning=reasoning)
+            return replace(self.parser.parse_text(rest.lstrip(), is_final), reasoning=reasoning)
         self.held_text = reasoning[-len(_REASONING_END) :]
         return MessageDelta(reasoning=reasoning[: -len(_REASONING_END)])
-
-
-class JsonParser:
-    """For output that a grammar constrains, with no tools."""
-
-    def __init__(self) -> None:
-        self.has_started = False
-
-    def parse_text(self, text: str, is_final: bool) -> MessageDelta:
-        text = text if self.has_started else text.lstrip()
-        self.has_started |= bool(text)
-        return MessageDelta(text)
 
 
 class TemplateParser:
@@ -109,10 +98,13 @@ class TemplateParser:
     ) -> None:
         fields = {name: spec for name, spec in template["fields"].items() if tools or name != "tool_calls"}
         self.parser = tokenizer.get_response_parser(template | {"fields": fields}, prefix=prompt, tools=[*tools])
-        self.unparsed, self.has_failed, self.has_reasoning = "", False, False
+        self.unparsed = ""
+        self.has_failed = False
+        self.has_reasoning = False
 
     def parse_text(self, text: str, is_final: bool) -> MessageDelta:
-        delta, self.unparsed = MessageDelta(), self.unparsed + text
+        delta = MessageDelta()
+        self.unparsed = self.unparsed + text
         try:
             for event in () if self.has_failed else self._iter_events(text, is_final):
                 if event["type"] == "region_close" and event["field"] == "tool_calls":
@@ -129,7 +121,8 @@ class TemplateParser:
         except ValueError, LookupError, TypeError, AttributeError, RecursionError:
             self.has_failed = True
         if self.has_failed:
-            delta.content, self.unparsed = delta.content + self.unparsed, ""
+            delta.content = delta.content + self.unparsed
+            self.unparsed = ""
         return delta
 
     def _iter_events(self, text: str, is_final: bool) -> Iterator[Json]:
@@ -150,11 +143,13 @@ def find_response_template(tokenizer: PreTrainedTokenizerBase) -> Json | None:
 def select_tools(tools: list[Tool], tool_choice: str | Json) -> tuple[list[Tool], bool]:
     """Return the tools that the model may call, and whether it must call one."""
     if isinstance(tool_choice, str):
-        selected, is_required = [] if tool_choice == "none" else tools, tool_choice == "required"
+        selected = [] if tool_choice == "none" else tools
+        is_required = tool_choice == "required"
     else:
         function = tool_choice.get("function", tool_choice)
         name = function.get("name") if isinstance(function, dict) else None
-        selected, is_required = [tool for tool in tools if tool["function"].get("name") == name], True
+        selected = [tool for tool in tools if tool["function"].get("name") == name]
+        is_required = True
     if is_required and not selected:
         raise RequestError(400, "`tool_choice` must be auto, none, required, or name a function in `tools`.")
     return selected, is_required
@@ -162,7 +157,8 @@ def select_tools(tools: list[Tool], tool_choice: str | Json) -> tuple[list[Tool]
 
 def build_grammar(response_format: Json, tools: list[Tool], is_call_required: bool, prefix: str = "") -> str | None:
     """Return a Lark grammar, or None if the output is unconstrained. `prefix` may come before the JSON."""
-    kind, alternatives = response_format.get("type", "text"), []
+    kind = response_format.get("type", "text")
+    alternatives = []
     if kind not in ("text", "json_object", "json_schema"):
         raise RequestError(400, "`response_format` must have the type text, json_object or json_schema.")
     if kind == "text" and not is_call_required:

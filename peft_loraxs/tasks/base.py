@@ -2,6 +2,7 @@
 
 import copy
 import logging
+from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
@@ -58,7 +59,7 @@ class PredictionOptions(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Task[Prediction]:
+class Task[Prediction](ABC):
     """An adapted model with its tokenizer. It is immutable, so no setting passes from one user to the next."""
 
     peft_task_type: ClassVar[str]
@@ -86,39 +87,39 @@ class Task[Prediction]:
     # Each task defines these.
 
     @classmethod
-    def accepts_model(cls, root: PreTrainedModel) -> bool:
-        raise NotImplementedError
+    @abstractmethod
+    def accepts_model(cls, root: PreTrainedModel) -> bool: ...
 
+    @abstractmethod
     def encode_rows(self, rows: list[Row]) -> list[list[Example] | None]:
         """Return the examples of each row, each with its full `length`. An unlabelled row has None."""
-        raise NotImplementedError
 
+    @abstractmethod
     def format_example(self, example: Example) -> str:
         """Return the example as the model sees it, with the scored part in ⟦ ⟧."""
-        raise NotImplementedError
 
+    @abstractmethod
     def compute_example_losses(self, model: nn.Module, batch: Batch) -> Tensor:
         """Return the sum of the losses of each example's targets."""
-        raise NotImplementedError
 
+    @abstractmethod
     def score_batch(self, model: nn.Module, batch: Batch) -> Tensor:
         """Return one row for each example, for `compute_metrics`."""
-        raise NotImplementedError
 
-    def compute_metrics(self, scores: Tensor) -> Metrics:
-        raise NotImplementedError
+    @abstractmethod
+    def compute_metrics(self, scores: Tensor) -> Metrics: ...
 
+    @abstractmethod
     def encode_inputs(self, rows: Sequence[Row], options: PredictionOptions) -> list[Example]:
         """Return one example for each row, without a target."""
-        raise NotImplementedError
 
+    @abstractmethod
     def predict_batch(self, examples: list[Example], options: PredictionOptions) -> list[Prediction]:
         """The caller has activated each example's `adapter`, if they have one."""
-        raise NotImplementedError
 
+    @abstractmethod
     def format_prediction(self, prediction: Prediction) -> dict[str, object]:
         """Return its columns in a file."""
-        raise NotImplementedError
 
     # A task may override these.
 
@@ -211,7 +212,8 @@ class Task[Prediction]:
     def check_table(self, table: Table) -> None:
         if table.roles not in self.columns:
             raise ValueError(
-                f"{table.source} has {' and '.join(table.columns)}, which does not suit a {self.peft_task_type} adapter."
+                f"{table.source} has {' and '.join(table.columns)}, "
+                f"which does not suit a {self.peft_task_type} adapter."
             )
 
     def check_length(self, length: int, location: str) -> None:
@@ -231,7 +233,8 @@ class Task[Prediction]:
             raise ValueError(
                 f"{source}: {counts['dropped']:,} of {counts['rows']:,} rows lose their entire completion at a "
                 f"max_length of {self.max_length:,}. The longest has {counts['longest']:,} tokens, and the model's "
-                f"limit is {self.context_length:,}. Raise `max_length=`, shorten them, or pass `allow_dropped_rows=True`."
+                f"limit is {self.context_length:,}. Raise `max_length=`, shorten them, "
+                "or pass `allow_dropped_rows=True`."
             )
         if not len(examples):
             advice = " If -1 is a real label, pass `minus_one='label'`." if counts["unlabelled"] else ""

@@ -114,7 +114,8 @@ class ClassificationTask(Task[Classification]):
         return labels
 
     def format_example(self, example: Example) -> str:
-        target, classes = example["labels"], self.labels.classes
+        target = example["labels"]
+        classes = self.labels.classes
         label = classes[target] if classes and isinstance(target, int) else target
         return f"{shorten_text(self.tokenizer.decode(example['input_ids']))} ⟦{shorten_text(label)}⟧"
 
@@ -128,23 +129,28 @@ class ClassificationTask(Task[Classification]):
 
     def score_batch(self, model: nn.Module, batch: Batch) -> Tensor:
         """Return the logits, followed by the targets in the same width."""
-        logits, targets = self.compute_logits(model, batch), batch["labels"]
+        logits = self.compute_logits(model, batch)
+        targets = batch["labels"]
         return torch.cat([logits, expand_targets(targets, logits.shape[1]).to(logits)], dim=1)
 
     def compute_metrics(self, scores: Tensor) -> Metrics:
-        (logits, targets), problem_type = scores.double().chunk(2, dim=1), self.labels.problem_type
+        logits, targets = scores.double().chunk(2, dim=1)
+        problem_type = self.labels.problem_type
         losses = compute_row_losses(logits, targets, problem_type)
         if problem_type == SCORES:
             return {"loss": float(losses.mean()), "pearson": _compute_correlation(logits, targets)}
         if problem_type == MULTIPLE:
-            predicted, expected = logits > 0, targets > 0.5
+            predicted = logits > 0
+            expected = targets > 0.5
             f1 = 2 * (predicted & expected).sum() / (predicted.sum() + expected.sum()).clamp_min(1)
             return {
                 "loss": float(losses.mean()),
                 "accuracy": float((predicted == expected).all(1).double().mean()),
                 "f1": float(f1),
             }
-        is_known, predicted, expected = targets.any(1), logits.argmax(1), targets.argmax(1)
+        is_known = targets.any(1)
+        predicted = logits.argmax(1)
+        expected = targets.argmax(1)
         metrics = {
             "loss": float(losses.where(is_known, math.log(MAX_CLASSES)).mean()),
             "accuracy": float(((predicted == expected) & is_known).double().mean()),

@@ -131,7 +131,8 @@ class EmbeddingTask(Task[Tensor]):
         identities, targets = scores[:, :2].unique(dim=0, return_inverse=True)
         queries, positives = scores[:, 2:].chunk(2, dim=1)
         documents = positives.new_zeros(len(identities), positives.shape[1]).index_copy(0, targets, positives)
-        losses, ranks = [], []
+        losses = []
+        ranks = []
         for block, indices in zip(queries.split(_QUERIES_PER_BLOCK), targets.split(_QUERIES_PER_BLOCK), strict=True):
             similarities = _SIMILARITY_SCALE * block @ documents.T
             losses.append(nn.functional.cross_entropy(similarities, indices, reduction="none"))

@@ -1,6 +1,7 @@
 """What causal language models and encoder-decoders share: the loss on tokens, and `generate`."""
 
 import math
+from abc import abstractmethod
 from collections.abc import Sequence
 from itertools import takewhile
 from typing import ClassVar
@@ -35,8 +36,8 @@ class GenerationTask(Task[str]):
         """Each new token would take one more pass for each part of a batch."""
         return math.inf
 
-    def encode_prompt(self, prompt: str | list[Message], tools: list[Tool] | None = None) -> list[int]:
-        raise NotImplementedError
+    @abstractmethod
+    def encode_prompt(self, prompt: str | list[Message], tools: list[Tool] | None = None) -> list[int]: ...
 
     def get_stop_token_ids(self, is_chat: bool) -> list[int]:
         return to_token_list(self.root.generation_config.eos_token_id) or to_token_list(self.tokenizer.eos_token_id)
@@ -61,7 +62,8 @@ class GenerationTask(Task[str]):
                 token_ids = self.encode_prompt(prompt, row.values.get("tools"))
                 if not 0 < len(token_ids) <= limit:
                     raise ValueError(
-                        f"has {len(token_ids):,} tokens. With `max_new_tokens={options.max_new_tokens}`, it may have 1 to {limit:,}."
+                        f"has {len(token_ids):,} tokens. "
+                        f"With `max_new_tokens={options.max_new_tokens}`, it may have 1 to {limit:,}."
                     )
             examples.append({"input_ids": token_ids, "is_chat": not isinstance(prompt, str)})
         return examples

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from ..checkpoint.model_state import apply_settings, to_token_list
-from ..compat.attention import supports_attention_layout, use_attention_layout
+from ..compat.patches import supports_attention_layout, use_attention_layout
 from ..compat.torch_internals import get_plain_linear_parameters
 from ..config import LoraXSConfig
 from ..data.chat import ChatFormat
@@ -101,7 +101,8 @@ class CausalTask(GenerationTask):
         return "".join(f"⟦{text}⟧" if is_scored else text for is_scored, text in parts)
 
     def _truncate_example(self, example: Example, row: Row) -> Example:
-        token_ids, limit = example["input_ids"], self.max_length
+        token_ids = example["input_ids"]
+        limit = self.max_length
         ranges = [(0, len(token_ids))] if self.options.score_everything else example["scored"]
         scored = [(start, min(end, limit)) for start, end in ranges if max(start, 1) < min(end, limit)]
         if scored:
@@ -141,7 +142,8 @@ class CausalTask(GenerationTask):
     def _encode_responses(self, rows: list[Row]) -> Iterator[list[Example]]:
         """One response to a conversation, after exactly the tokens with which the server would prompt for it."""
         for row in rows:
-            messages, tools = row.values["messages"], row.values["tools"]
+            messages = row.values["messages"]
+            tools = row.values["tools"]
             with locate_errors(row.location):
                 prompt = self.encode_prompt(messages, tools)
                 text, start = self.chat.render_turn([*messages, row.values["response"]], tools)
@@ -154,14 +156,13 @@ class CausalTask(GenerationTask):
 
     def _tokenize_texts(self, texts: list[str]) -> list[list[int]]:
         """A text that starts with BOS gets no second one."""
-        bos, sequences = (
-            self.tokenizer.bos_token_id,
-            self.tokenizer(texts, return_attention_mask=False, verbose=False).input_ids,
-        )
+        bos = self.tokenizer.bos_token_id
+        sequences = self.tokenizer(texts, return_attention_mask=False, verbose=False).input_ids
         return [token_ids[1:] if token_ids[:2] == [bos, bos] else token_ids for token_ids in sequences]
 
     def _append_stop(self, token_ids: list[int]) -> list[int]:
-        eos, stops = self.tokenizer.eos_token_id, self._base_stops
+        eos = self.tokenizer.eos_token_id
+        stops = self._base_stops
         stop = stops[0] if stops and eos not in stops else eos
         return token_ids if stop is None or token_ids[-1:] == [stop] else [*token_ids, stop]
 

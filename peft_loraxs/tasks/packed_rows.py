@@ -15,7 +15,8 @@ from torch.nn.utils.rnn import pad_sequence
 from ..basis import get_working_dtype
 
 _MIN_PREFIX_LENGTH = 16  # a shorter one saves less than its own call of attention costs
-_CPU_LOGITS, _ACCELERATOR_LOGITS = 1 << 23, 1 << 27
+_CPU_LOGITS = 1 << 23
+_ACCELERATOR_LOGITS = 1 << 27
 
 
 class _AttentionGroup(NamedTuple):
@@ -53,11 +54,13 @@ class PackedBatch:
 
 class _PackedRows:
     def __init__(self, input_ids: Tensor, attention_mask: Tensor) -> None:
-        is_token, (row_count, width) = attention_mask.bool(), input_ids.shape
+        is_token = attention_mask.bool()
+        row_count, width = input_ids.shape
         is_shared = ((input_ids == input_ids[0]) & is_token).all(0)[:-1]
         shared_length = int(is_shared.cumprod(0).sum()) if row_count > 1 else 0
         prefix = shared_length if shared_length >= _MIN_PREFIX_LENGTH else 0
-        columns, is_suffix = torch.arange(width, device=input_ids.device), is_token[:, prefix:]
+        columns = torch.arange(width, device=input_ids.device)
+        is_suffix = is_token[:, prefix:]
         suffix_indices = is_suffix.flatten().nonzero()[:, 0]
         positions = prefix + suffix_indices % (width - prefix)
         self.position_ids = torch.cat([columns[:prefix], positions])
@@ -85,7 +88,8 @@ class _PackedRows:
     ) -> Tensor:
         # On a CPU, attention's backward pass is several times slower in 16 bits.
         dtype = torch.float32 if query.is_cpu and value.dtype.itemsize == 2 else value.dtype
-        query_indices, key_indices = [x.queries for x in self.groups], [x.keys for x in self.groups]
+        query_indices = [x.queries for x in self.groups]
+        key_indices = [x.keys for x in self.groups]
         states = (
             _gather_groups(query, query_indices),
             _gather_groups(key, key_indices),
@@ -123,7 +127,8 @@ class _ChunkedCrossEntropy(torch.autograd.Function):
         ctx: FunctionCtx, states: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, needs_gradient: bool
     ) -> Tensor:
         chunk_size = max(1, (_CPU_LOGITS if states.is_cpu else _ACCELERATOR_LOGITS) // len(weight))
-        losses, gradients = [], []
+        losses = []
+        gradients = []
         for chunk, indices in zip(states.split(chunk_size), targets[:, None].split(chunk_size), strict=True):
             logits = torch.nn.functional.linear(chunk, weight, bias)
             log_probabilities = logits.log_softmax(1, dtype=get_working_dtype(logits.dtype))

@@ -34,12 +34,18 @@ from ..compat.trainer import ExternalStateTrainer
 from ..data.labels import MULTIPLE
 from ..layers import get_adapted_layers
 from ..layers.heads import get_class_layer, get_class_layer_name, get_module_wrappers
-from ..layers.route import Route
+from ..layers.route import AdapterRoute
 from ..mixed_batch.architectures import supports_one_pass
 from ..mixed_batch.calls import can_slice, group_rows_by_name, slice_inputs
 from ..mixed_batch.head_routing import restore_batch_order
 from ..optim import disable_base_dropout
-from ..optim.rates import REFINING_SHARE, USUAL_RATE, derive_classifier_rate, derive_rates, measure_input_size
+from ..optim.rates import (
+    DEFAULT_HEAD_RATE,
+    REFINING_RATE_FACTOR,
+    derive_classifier_rate,
+    derive_rates,
+    measure_input_size,
+)
 from ..tasks.batching import Batch, split_by_length
 from ..tasks.generation import compute_label_losses, get_targets, has_router_loss
 from .user_batch import UserBatch, UserBatchOptimizer
@@ -92,8 +98,12 @@ class BankTrainer(ExternalStateTrainer):
             raise ValueError("Joint training runs on one device. Start one process for each, with its own users.")
         if lr is None and self.args.learning_rate != TrainingArguments.learning_rate:
             lr = self.args.learning_rate
-        self.bank, self.extra_column, self.lr, self.head_lr = bank, adapter_column, lr, head_lr
-        self.root, self.attachment = get_base_model(self.model), self.model.base_model.adapter_source
+        self.bank = bank
+        self.extra_column = adapter_column
+        self.lr = lr
+        self.head_lr = head_lr
+        self.root = get_base_model(self.model)
+        self.attachment = self.model.base_model.adapter_source
         self.data_collator: Callable = _NameCollator(self.data_collator, adapter_column)
         self.conflicts: list[str] = []
         self.failures: list[str] = []
@@ -120,9 +130,12 @@ class BankTrainer(ExternalStateTrainer):
 
     def create_optimizer(self, model: nn.Module | None = None) -> torch.optim.Optimizer:
         if self.optimizer is None:  # type: ignore[has-type]
-            adapters, limits = self.attachment.adapters, (self.args.weight_decay, self.args.max_grad_norm)
+            adapters = self.attachment.adapters
+            limits = (self.args.weight_decay, self.args.max_grad_norm)
             lr = (
-                derive_rates(adapters)[0] * (REFINING_SHARE if self._is_refining else 1) if self.lr is None else self.lr
+                derive_rates(adapters)[0] * (REFINING_RATE_FACTOR if self._is_refining else 1)
+                if self.lr is None
+                else self.lr
             )
             self.optimizer = UserBatchOptimizer(self.users, adapters, lr, self._derive_head_rates(), *limits)
         self._user_optimizer = getattr(self.optimizer, "optimizer", self.optimizer)
@@ -163,15 +176,14 @@ class BankTrainer(ExternalStateTrainer):
         values = self.users.values[list(indices)].requires_grad_()
         heads = [self.users.get_head(row, row_values) for row, row_values in zip(indices, values, strict=True)]
         users = [indices[self.users.rows[name]] for name in names]
-        total, counts = values.new_zeros(()), values.new_zeros(len(indices))
+        total = values.new_zeros(())
+        counts = values.new_zeros(len(indices))
         # Checkpointed layers run again during the backward pass, which must stay on this thread to see the route.
         with torch.autograd.set_multithreading_enabled(False):
             for result in self._iter_passes(inputs, users, values, heads, is_training=True):
                 result.losses.sum().backward()
-                total, counts = (
-                    total + result.losses.detach().sum(),
-                    counts.index_add(0, result.users, result.counts.to(counts)),
-                )
+                total = total + result.losses.detach().sum()
+                counts = counts.index_add(0, result.users, result.counts.to(counts))
         assert values.grad is not None
         self._user_optimizer.accumulate_gradients(list(indices), values.grad, counts)
         return total / counts.sum().clamp_min(1) / self.current_gradient_accumulation_steps
@@ -184,7 +196,8 @@ class BankTrainer(ExternalStateTrainer):
         names = inputs.pop(self.extra_column)
         vectors = {x: self.users.get_vector(x) if x in self.users.rows else self.bank[x] for x in dict.fromkeys(names)}
         values = torch.stack([to_plain_tensor(vector).to(self.attachment.device) for vector in vectors.values()])
-        users, heads = list(map(list(vectors).index, names)), [vector.head for vector in vectors.values()]
+        users = list(map(list(vectors).index, names))
+        heads = [vector.head for vector in vectors.values()]
         results = list(self._iter_passes(inputs, users, values, heads, is_training=False))
         losses, counts = (torch.cat([getattr(result, name) for result in results]) for name in ("losses", "counts"))
         logits = restore_batch_order([result.logits for result in results], [result.rows for result in results])
@@ -210,7 +223,8 @@ class BankTrainer(ExternalStateTrainer):
         self, inputs: Batch, users: list[int], values: Tensor, heads: list[Head | None], is_training: bool
     ) -> Iterator[_PassResult]:
         """Run the batch in groups of similar length or, on a model that could mix its samples, once for each user."""
-        size, vectors = len(users), values[:, : self.bank.vector_size]
+        size = len(users)
+        vectors = values[:, : self.bank.vector_size]
         is_sliced = self._is_one_pass or can_slice(self.root, inputs, size)
         groups = None if self._is_one_pass else list(group_rows_by_name(users).values())
         can_trim = is_training and not (self.root.config.is_encoder_decoder or self.args.neftune_noise_alpha)
@@ -223,7 +237,7 @@ class BankTrainer(ExternalStateTrainer):
         for rows, part in parts:
             part_users = [users[row] for row in rows]
             routed = part_users if self._is_one_pass else part_users[:1]
-            route = Route(len(routed), self.attachment.config.lora_dropout if is_training else 0.0)
+            route = AdapterRoute(len(routed), self.attachment.config.lora_dropout if is_training else 0.0)
             self.attachment.add_matrices(route, range(len(routed)), vectors[routed])
             for user, indices in group_rows_by_name(routed).items():
                 if (head := heads[user]) is not None:
@@ -257,7 +271,8 @@ class BankTrainer(ExternalStateTrainer):
     def _convert_start(self, start_from: Tensor | str) -> AdapterVector:
         if isinstance(start_from, str):
             return self.bank[start_from]
-        default, metadata = build_start_vector(self.bank, self.root, use_pooled=False), get_vector_metadata(start_from)
+        default = build_start_vector(self.bank, self.root, use_pooled=False)
+        metadata = get_vector_metadata(start_from)
         values = validate_vector(start_from, self.bank.vector_size, default.dtype).cpu()
         values = rescale_vector(values, metadata, default.origin, self.bank.schema.sizes)
         return attach_metadata(values, {**default.origin, "head": (metadata and metadata["head"]) or default.head})
@@ -271,12 +286,14 @@ class BankTrainer(ExternalStateTrainer):
     def _derive_head_rates(self) -> list[float]:
         class_layer = get_class_layer(self.root, self.model.active_adapters[0])
         if self.head_lr is not None or class_layer is None:
-            return [USUAL_RATE if self.head_lr is None else self.head_lr] * len(self.users.rows)
-        size, key = measure_input_size(self.root, class_layer[1]), f"{class_layer[0]}.weight"
+            return [DEFAULT_HEAD_RATE if self.head_lr is None else self.head_lr] * len(self.users.rows)
+        size = measure_input_size(self.root, class_layer[1])
+        key = f"{class_layer[0]}.weight"
         return [derive_classifier_rate(size, len(head["tensors"][key])) for head in self.users.heads if head]
 
     def _get_identity(self) -> dict[str, str]:
-        metadata, labels = self.bank.schema.metadata, [head and head["labels"] for head in self.users.heads]
+        metadata = self.bank.schema.metadata
+        labels = [head and head["labels"] for head in self.users.heads]
         basis = [metadata["fingerprints"].sum(1).tolist(), metadata["scalings"]]
         return {"names": json.dumps([list(self.users.rows), labels]), "basis": json.dumps(basis)}
 

@@ -42,10 +42,8 @@ def fit_head(
 ) -> LinearHead:
     """Logistic or ridge regression. `targets` has shape (rows, outputs)."""
     zeros = features.new_zeros(targets.shape[1], features.shape[1])
-    start, variance = (
-        LinearHead(zeros, zeros[:, 0] if has_bias else None),
-        _compute_variance(features, features.mean(0)),
-    )
+    start = LinearHead(zeros, zeros[:, 0] if has_bias else None)
+    variance = _compute_variance(features, features.mean(0))
     weights = features.new_ones(len(features))
     return _minimize_loss(start, features, targets, weights, problem_type, variance, penalty_factor)
 
@@ -66,7 +64,8 @@ def update_head(
 ) -> LinearHead:
     """A class with a count of 0 is new."""
     is_earlier = statistics["counts"] > 0
-    counts, means = statistics["counts"][is_earlier].to(features), statistics["means"][is_earlier].to(features)
+    counts = statistics["counts"][is_earlier].to(features)
+    means = statistics["means"][is_earlier].to(features)
     logits = head.compute_logits(means)
     if problem_type == SINGLE:
         one_hot = torch.eye(len(is_earlier))[is_earlier]
@@ -100,13 +99,16 @@ def merge_statistics(first: ClassStatistics, second: ClassStatistics) -> ClassSt
 
 def estimate_statistics(head: LinearHead, counts: Tensor, features: Tensor, problem_type: str) -> ClassStatistics:
     """For a head that has none: the points nearest to the new rows' mean at which it predicts each of its classes."""
-    centre, is_earlier = features.mean(0), counts > 0
-    means, weight = centre.repeat(len(counts), 1), head.weight[is_earlier]
+    centre = features.mean(0)
+    is_earlier = counts > 0
+    means = centre.repeat(len(counts), 1)
+    weight = head.weight[is_earlier]
     if (class_count := len(weight)) > 1:
         logits = head.compute_logits(centre)[is_earlier]
         odds = torch.tensor(_MEAN_CONFIDENCE / (1 - _MEAN_CONFIDENCE))
         if problem_type == SINGLE:  # softmax ignores a shift of all logits
-            weight, changes = weight - weight.mean(0), (odds * class_count).log() * torch.eye(class_count) - logits
+            weight = weight - weight.mean(0)
+            changes = (odds * class_count).log() * torch.eye(class_count) - logits
             changes -= changes.mean(1, keepdim=True)
         else:
             changes = odds.log() * (2 * torch.eye(class_count) - 1) - logits
@@ -130,14 +132,14 @@ def _minimize_loss(
     penalty_factor: float,
 ) -> LinearHead:
     """Optimize the change from `start` on centred, scaled features. Without a bias, their mean takes its role."""
-    centre, scale = weights @ features / weights.sum(), variance**0.5
+    centre = weights @ features / weights.sum()
+    scale = variance**0.5
     direction = centre / centre.square().sum().clamp_min(1e-30)
     offsets = features @ direction if start.bias is None else torch.ones(len(features))
-    inputs, start_logits = (features - offsets[:, None] * centre) / scale, start.compute_logits(features)
-    change, shift = (
-        torch.zeros_like(start.weight, requires_grad=True),
-        torch.zeros(len(start.weight), requires_grad=True),
-    )
+    inputs = (features - offsets[:, None] * centre) / scale
+    start_logits = start.compute_logits(features)
+    change = torch.zeros_like(start.weight, requires_grad=True)
+    shift = torch.zeros(len(start.weight), requires_grad=True)
     optimizer = torch.optim.LBFGS(
         [change, shift], max_iter=_MAX_ITERATIONS, history_size=10, line_search_fn="strong_wolfe"
     )
@@ -174,7 +176,8 @@ def select_classes(
     options: TrainOptions,
 ) -> ClassSelection:
     assert vector.head is not None
-    head, weight = vector.head, vector.head["tensors"][f"{class_layer}.weight"]
+    head = vector.head
+    weight = vector.head["tensors"][f"{class_layer}.weight"]
     current = Labels.from_names(head["labels"] or [f"LABEL_{i}" for i in range(len(weight))], head["problem_type"])
     if start == "update":
         labels = _extend_labels(current, rows, options)

@@ -20,18 +20,24 @@ from ..bank.bank import AdapterBank, check_name
 from ..bank.maintenance import check_similar_names
 from ..bank.progress import RunProgress
 from ..bank.records import MAX_NAME_BYTES
-from ..bank.storage import BankLocation
-from ..bank.storage.protocol import BankError
+from ..bank.storage import BankError, BankLocation
 from ..checkpoint.vectors import set_adapter_vector
 from ..data.columns import Table, sample_rows
 from ..data.rows import DatasetSource, Row, UserRows, hash_values
 from ..inference.loading import ModelSource
-from ..optim.rates import REFINING_SHARE
+from ..optim.rates import REFINING_RATE_FACTOR
 from ..tasks.base import Metrics, Task
-from .bank_setup import attach_task, create_bank, freeze_shared_modules, open_existing_bank, update_shared_state
+from .bank_setup import (
+    Ranks,
+    attach_task,
+    create_bank,
+    freeze_shared_modules,
+    join_ranks,
+    open_existing_bank,
+    update_shared_state,
+)
 from .bank_trainer import build_start_vector
 from .options import TrainOptions
-from .ranks import Ranks, join_ranks
 from .setup import build_settings
 from .single import STALE_EMBEDDINGS_NOTICE
 from .trainer import DivergenceError
@@ -150,7 +156,7 @@ class _BankRun:
         freeze_shared_modules(self.task)
         has_pooled = self.bank.settings.shares_pooled
         self.new_start = Start(build_start_vector(self.bank, self.task.root).cpu(), "pooled" if has_pooled else "new")
-        self.settings = replace(settings, rate_factor=REFINING_SHARE if has_pooled else 1.0)
+        self.settings = replace(settings, rate_factor=REFINING_RATE_FACTOR if has_pooled else 1.0)
 
     def _check_names(self, bank: AdapterBank | None) -> None:
         names = [name for name in self.rows.list_names() if len(name.encode(errors="surrogatepass")) <= MAX_NAME_BYTES]

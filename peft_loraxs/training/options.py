@@ -167,7 +167,8 @@ class TrainOptions(ModelOptions, DataOptions, EncodingOptions):
 
     @classmethod
     def from_keywords(cls, **keywords: Any) -> Self:
-        names, trainer_names = {x.name for x in fields(cls) if x.init}, {x.name for x in fields(TrainingArguments)}
+        names = {x.name for x in fields(cls) if x.init}
+        trainer_names = {x.name for x in fields(TrainingArguments)}
         if unknown := sorted(keywords.keys() - names - trainer_names):
             raise TypeError(f"{unknown[0]!r} is not a training option.")
         for name in _PATH_OPTIONS:
@@ -184,7 +185,8 @@ class TrainOptions(ModelOptions, DataOptions, EncodingOptions):
         return getattr(self, name) if hasattr(self, name) else self.trainer_options.get(name, _get_default(name))
 
     def is_given(self, name: str) -> bool:
-        value, default = self.get_option(name), _get_default(name)
+        value = self.get_option(name)
+        default = _get_default(name)
         return value is not None if default is None else value != default
 
     def reject_options(self, names: Iterable[str], condition: str) -> None:

@@ -62,7 +62,8 @@ class PreferenceObjective(Objective):
 
     def _split_row(self, row: Row) -> Iterator[Row]:
         """Yield a supervised row for each response."""
-        prompt, responses = row.values["prompt"], [row.values[role] for role in RESPONSE_ROLES if role in row.values]
+        prompt = row.values["prompt"]
+        responses = [row.values[role] for role in RESPONSE_ROLES if role in row.values]
         if not self.settings.as_chat and all(isinstance(value, str) for value in (prompt, *responses)):
             yield from (Row(row.location, {"prompt": prompt, "completion": response}) for response in responses)
             return
@@ -76,7 +77,8 @@ class PreferenceObjective(Objective):
 
 def _build_records(rows: list[Row], examples: ExampleStore) -> list[dict[str, object]]:
     """Return the rows as TRL's trainers have them after tokenizing."""
-    records, remaining = [], iter(examples)
+    records = []
+    remaining = iter(examples)
     for row in rows:
         record: dict[str, object] = {"label": row.values["rating"]} if "rating" in row.values else {}
         for role in filter(row.values.__contains__, RESPONSE_ROLES):

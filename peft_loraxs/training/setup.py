@@ -65,7 +65,7 @@ def load_start(
         return LoadedAdapter(_create_adapter(options, table, target, teacher), None, None)
     loaded = options.load_adapter(options.adapter, None, target, is_trainable=True)
     if not isinstance(loaded.model.active_peft_config, LoraXSConfig):
-        raise ValueError(f"{options.adapter} is no LoRA-XS adapter. To distil it into one, pass it as `teacher=`.")
+        raise ValueError(f"{options.adapter} is not a LoRA-XS adapter. To distil it into one, pass it as `teacher=`.")
     options.reject_options(["max_bytes"], "beside `adapter=`, which has its own settings")
     options.check_unchanged(vars(loaded.model.active_peft_config), [*CONFIG_OPTIONS, "pooling"], options.adapter)
     if options.reset_head:
@@ -166,7 +166,8 @@ def _reset_class_layer(model: PeftModel) -> None:
 
 def choose_rank(budget: int, base: PreTrainedModel, config: LoraXSConfig, bank_dtype: str | None) -> int:
     """At 4 bits, which gives the most quality for a size: more bits add nothing that a higher rank would not."""
-    modules, targets = get_base_modules(base), copy.copy(config)
+    modules = get_base_modules(base)
+    targets = copy.copy(config)
     if config.target_modules in (None, "all-linear"):
         targets.target_modules = find_default_targets(base, config)
     sides = [
@@ -200,7 +201,8 @@ def _estimate_fixed_bytes(base: PreTrainedModel, config: LoraXSConfig) -> int:
     """The full modules, the base model's fingerprint, and the config."""
     named = tuple(f".{name}." for name in (*(config.modules_to_save or []), *find_untrained_heads(base)))
     heads = {name for name in get_head_names(base) if config.labels and "pooler" not in name}
-    total, class_layer = 2700 + len(json.dumps(config.labels, indent=4)), get_class_layer_name(base)
+    total = 2700 + len(json.dumps(config.labels, indent=4))
+    class_layer = get_class_layer_name(base)
     for key, parameter in base.named_parameters():
         module = key.rpartition(".")[0]
         shape = (len(config.labels or ()), *parameter.shape[1:]) if module == class_layer else parameter.shape

@@ -31,7 +31,8 @@ from .trainer import DivergenceError
 from .update import Objective, Start, update_adapter
 
 logger = logging.getLogger(__name__)
-CONFIG_FILE, RESULTS_FILE = "loraxs_config.yaml", "eval_results.json"
+CONFIG_FILE = "loraxs_config.yaml"
+RESULTS_FILE = "eval_results.json"
 _RECORD_FILE = "loraxs_run.json"
 _PENDING_DIRECTORY = "unfinished"  # a new run's checkpoints, while those of the run that it replaces still exist
 _RESERVED_FILES = (CONFIG_FILE, RESULTS_FILE, LABELS_FILE, STATISTICS_FILE, *TOKENIZER_FILES, *ENCODER_FILES)
@@ -42,8 +43,10 @@ class OutputDirectory(TrainerCallback):
     """As a callback, it records in each checkpoint what a resumed run must match."""
 
     def __init__(self, path: Path, overwrite: bool, resume: str | bool | None) -> None:
-        self.path, self.identity = path, dict[str, object]()
-        self.existed, self.checkpoint = path.exists(), self._find_checkpoint(str(resume))
+        self.path = path
+        self.identity = dict[str, object]()
+        self.existed = path.exists()
+        self.checkpoint = self._find_checkpoint(str(resume))
         if self.existed and not path.is_dir():
             raise FileExistsError(f"{path} is a file. Choose another `output_dir=`.")
         if self.existed and any(path.iterdir()) and not (overwrite or self.checkpoint):

@@ -107,7 +107,8 @@ class DivergenceGuard(TrainerCallback):
     """Raises before a diverged adapter can be saved. It reads the device only when Trainer logs, saves or stops."""
 
     def __init__(self, trainer: Trainer, has_bounded_loss: bool = False) -> None:
-        self.trainer, self.has_bounded_loss = weakref.proxy(trainer), has_bounded_loss
+        self.trainer = weakref.proxy(trainer)
+        self.has_bounded_loss = has_bounded_loss
         self._losses: Tensor | None = None  # the first, and a moving average
 
     def record_loss(self, loss: Tensor) -> None:

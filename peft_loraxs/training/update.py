@@ -15,7 +15,7 @@ from ..data.rows import Example, ExampleStore, Row
 from ..files.saved import check_finite
 from ..inference.predictor import Predictor
 from ..optim.optimizer import build_parameter_groups, create_optimizer_from_groups
-from ..optim.rates import ADAMW_SHARE
+from ..optim.rates import ADAMW_RATE_FACTOR
 from ..tasks.base import Metrics, Task
 from .options import TrainOptions
 from .trainer import AdapterTrainer, TrainingPrecision
@@ -169,7 +169,7 @@ class Objective:
         )
         uses_soap = not (options.optim or trainer.is_deepspeed_enabled)  # DeepSpeed flattens R
         if options.learning_rate is None:
-            groups[0]["lr"] *= self.rate_factor * self.settings.rate_factor * (1 if uses_soap else ADAMW_SHARE)
+            groups[0]["lr"] *= self.rate_factor * self.settings.rate_factor * (1 if uses_soap else ADAMW_RATE_FACTOR)
         if uses_soap:
             trainer.optimizer = create_optimizer_from_groups(self.task.model, groups)
             return

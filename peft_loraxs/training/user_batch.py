@@ -16,7 +16,7 @@ from ..data.rows import Example
 from ..layers import LayerAdapter
 from ..layers.heads import get_module_wrappers
 from ..layers.layer import LoraXSLayer
-from ..layers.route import Route
+from ..layers.route import AdapterRoute
 from ..mixed_batch.architectures import supports_one_pass
 from ..optim import steps
 from ..optim.rates import derive_rates
@@ -33,7 +33,8 @@ class UserBatch:
     """
 
     def __init__(self, starts: Mapping[str, AdapterVector], head_keys: Sequence[str], device: torch.device) -> None:
-        self.starts, self.head_keys = starts, list(head_keys)
+        self.starts = starts
+        self.head_keys = list(head_keys)
         self.rows = {name: row for row, name in enumerate(starts)}
         self.heads = [vector.head for vector in starts.values()]
         rows = [
@@ -51,7 +52,8 @@ class UserBatch:
         """The user's head, with views of `values` for the tensors that are trained."""
         if (start := self.heads[row]) is None:
             return None
-        tensors, position = dict(start["tensors"]), self.vector_size
+        tensors = dict(start["tensors"])
+        position = self.vector_size
         for key in self.head_keys:
             tensors[key] = values[position : position + tensors[key].numel()].view(tensors[key].shape)
             position += tensors[key].numel()
@@ -78,7 +80,9 @@ class UserBatchOptimizer(torch.optim.Optimizer):
         decay: float,
         max_norm: float,
     ) -> None:
-        self.users, self.head_rates, self.max_norm = users, head_rates, max_norm
+        self.users = users
+        self.head_rates = head_rates
+        self.max_norm = max_norm
         # Neighbouring layers of one rank are one stack of matrices. Usually that is the entire vector.
         layers = zip(adapters, derive_rates(adapters)[1], strict=True)
         self.stacks = [
@@ -86,7 +90,8 @@ class UserBatchOptimizer(torch.optim.Optimizer):
             for rank, run in groupby(layers, lambda layer: layer[0].rank)
         ]
         self.parts = [self._split_row(row) for row in users.values]
-        matrices, heads = [part for parts in self.parts for part in parts[:-1]], [parts[-1] for parts in self.parts]
+        matrices = [part for parts in self.parts for part in parts[:-1]]
+        heads = [parts[-1] for parts in self.parts]
         groups: list[dict[str, Any]] = [{"params": matrices}, {"params": heads, "lr": 1.0}]
         super().__init__(groups, {"lr": lr, "weight_decay": decay})
         self._pending: dict[int, tuple[Tensor, Tensor]] = {}
@@ -109,7 +114,8 @@ class UserBatchOptimizer(torch.optim.Optimizer):
         if not self._pending or not (grads := self._compute_mean_gradients()):
             return
         self.users.is_trained[list(grads)] = True
-        (lr, head_lr), decay = (group["lr"] for group in self.param_groups), self.param_groups[0]["weight_decay"]
+        lr, head_lr = (group["lr"] for group in self.param_groups)
+        decay = self.param_groups[0]["weight_decay"]
         updates = []
         for row, grad in grads.items():
             factor = self.schedules[row][self.state[self.parts[row][0]].get("step", 0)] if self.schedules else 1.0
@@ -124,7 +130,8 @@ class UserBatchOptimizer(torch.optim.Optimizer):
 
     def _compute_mean_gradients(self) -> dict[int, Tensor]:
         """Of the users who move."""
-        rows, (sums, counts) = list(self._pending), map(torch.stack, zip(*self._pending.values(), strict=True))
+        rows = list(self._pending)
+        sums, counts = map(torch.stack, zip(*self._pending.values(), strict=True))
         self._pending.clear()
         means = sums / counts[:, None].clamp_min(1)
         norms = means.norm(dim=1)
@@ -177,15 +184,16 @@ def train_jointly(objectives: Mapping[str, Objective]) -> dict[str, AdapterVecto
 def _accumulate_gradients(
     task: Task, optimizer: UserBatchOptimizer, batches: dict[int, list[Example]], bf16: bool
 ) -> None:
-    """`batches` has the examples of each user's row in the optimizer. Each is filled up with examples that have no target."""
+    """`batches` maps a user's row in the optimizer to their examples, which are padded to one number."""
     size = max(map(len, batches.values()))
     examples = []
-    for own in batches.values():
-        examples += own + [own[0] | {"labels": [-100] * len(own[0]["labels"])}] * (size - len(own))
+    for user_examples in batches.values():
+        filler = user_examples[0] | {"labels": [-100] * len(user_examples[0]["labels"])}
+        examples += user_examples + [filler] * (size - len(user_examples))
     task = replace(task, user_count=len(batches))
     batch = task.build_batch(examples)
     values = optimizer.users.values[list(batches)].requires_grad_()
-    route = Route(len(batches))
+    route = AdapterRoute(len(batches))
     task.model.base_model.adapter_source.add_matrices(route, range(len(batches)), values)
     with route.activate(), task.prepare_step(batch), torch.autocast(values.device.type, torch.bfloat16, enabled=bf16):
         loss = task.compute_example_losses(task.model, batch).sum()
@@ -218,7 +226,8 @@ def _iter_batches(objective: Objective) -> Iterator[list[Example]]:
 
 def _compute_schedule(args: TrainingArguments, step_count: int) -> list[float]:
     """Return the factor of the learning rate at each step."""
-    optimizer, factors = torch.optim.SGD([torch.zeros(1)], lr=1.0), []
+    optimizer = torch.optim.SGD([torch.zeros(1)], lr=1.0)
+    factors = []
     scheduler = get_scheduler(
         args.lr_scheduler_type,
         optimizer,

@@ -70,12 +70,13 @@ def _project_onto_basis(adapter: LayerAdapter, target: LayerAdapter, layer_name:
 def _compute_basis_change(source: Basis, target: Basis, layer_name: str) -> list[Tensor]:
     changes = []
     for ours, theirs in zip(source.triplets, target.triplets, strict=True):
-        ours, theirs = ours.cpu().double(), theirs.cpu().double()
+        ours = ours.cpu().double()
+        theirs = theirs.cpu().double()
         changes.append(ours @ torch.linalg.pinv(theirs))
         if torch.dist(changes[-1] @ theirs, ours) > _SAME_SPAN * ours.norm():
             raise ValueError(
                 f"The adapters do not share a basis at {layer_name}, as when they were trained on different forms of "
-                "the base model, so their sum is no LoRA-XS adapter. Activate them together with set_adapter instead."
+                "the base model, so their sum is not a LoRA-XS adapter. Activate them together with set_adapter."
             )
     return changes
 
@@ -91,7 +92,8 @@ def _build_covering_config(configs: Sequence[LoraXSConfig], widest: dict[LoraXSL
         f"{layer.name}.{key}" for layer, adapter in widest.items() for key in adapter.parameter_names if key != "weight"
     ]
     config.exclude_modules = config.layers_to_transform = config.layers_pattern = config.lora_alpha = None
-    config.r, config.alpha_pattern = max(adapter.rank for adapter in widest.values()), {}
+    config.r = max(adapter.rank for adapter in widest.values())
+    config.alpha_pattern = {}
     config.rank_pattern = {f"^{re.escape(layer.name)}": c.rank for layer, c in widest.items() if c.rank != config.r}
     config.modules_to_save = sorted({name for other in configs for name in other.modules_to_save or []}) or None
     return config

@@ -20,9 +20,9 @@ from ..layers import LoraXSExperts, LoraXSLayer, LoraXSLinear, get_adapted_layer
 from ..layers.heads import configure_heads, find_untrained_heads, reject_pooled_head, restore_identity_parameters
 from ..layers.route import set_call_state
 from ..mixed_batch import calls
-from ..mixed_batch.head_routing import route_heads, watch_token_states
+from ..mixed_batch.head_routing import register_token_state_hook, route_heads
 from ..mixed_batch.planning import VectorSource
-from ..optim.rates import watch_learning_rate
+from ..optim.rates import register_learning_rate_check
 from . import combining, targets
 
 
@@ -42,10 +42,11 @@ class LoraXSModel(BaseTuner):
         super().__init__(*args, **kwargs)
 
     def inject_adapter(self, model: nn.Module, adapter_name: str, *args: object, **kwargs: object) -> None:
-        config, configs = self.peft_config[adapter_name], self.peft_config
+        config = self.peft_config[adapter_name]
+        configs = self.peft_config
         with rollback_on_error() as change:
             change.undo.append(lambda: configs.pop(adapter_name, None))
-            loading.snapshot_model(change, self, adapter_name, config)
+            loading.save_model_state(change, self, adapter_name, config)
             config.validate_fields()
             config.check_patterns(name for name, _ in model.named_modules())
             if not change.is_load:
@@ -54,18 +55,18 @@ class LoraXSModel(BaseTuner):
             super().inject_adapter(model, adapter_name, *args, **kwargs)
             _prepare_base_model(model, get_adapted_layers(model, adapter_name))
             configure_heads(model, adapter_name, config)
-            watch_token_states(model, config)
+            register_token_state_hook(model, config)
             if not change.is_load:
                 model_state.fit_new_head(model, config, adapter_name)
             if adapter_name in self.active_adapters:
                 model_state.apply_settings(model, config)
             if not change.is_load:
-                readiness.finish_change(model, adapter_name)
+                readiness.finalize_adapter(model, adapter_name)
             else:  # the file will say what the bases are
                 change.awaiting_file.add(adapter_name)
                 if change.after_injection is not None:
                     change.after_injection(adapter_name)
-        watch_learning_rate(model)
+        register_learning_rate_check(model)
 
     def set_adapter(self, adapter_name: str | list[str], *args: object, **kwargs: object) -> None:
         is_switch = [adapter_name] != self.active_adapters and adapter_name != self.active_adapters

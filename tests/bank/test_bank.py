@@ -110,7 +110,7 @@ def test_files_that_must_not_be_used_or_replaced(bank, tmp_path):
         AdapterBank.open(bank.path, read_only=True)["a"] = torch.zeros(SIZE)
     for content in (b"", b"not a database" * 99):
         (tmp_path / "other").write_bytes(content)
-        with pytest.raises(BankError, match="no adapter bank"):
+        with pytest.raises(BankError, match="not an adapter bank"):
             AdapterBank.open(tmp_path / "other")
     with closing(sqlite3.connect(bank.path)) as database:
         database.execute("PRAGMA user_version = 99")

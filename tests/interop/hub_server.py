@@ -15,7 +15,7 @@ class Hub(ThreadingHTTPServer):
         self.repos = {}
         self.private_repos = set()
 
-    def commit_of(self, repo):
+    def get_commit(self, repo):
         return hashlib.sha1(repr(self.repos.get(repo)).encode()).hexdigest()
 
 
@@ -47,7 +47,7 @@ class Handler(BaseHTTPRequestHandler):
             for line in map(json.loads, body.splitlines()):
                 if line["key"] == "file":
                     hub.repos[match[1]][line["value"]["path"]] = base64.b64decode(line["value"]["content"])
-            commit = hub.commit_of(match[1])
+            commit = hub.get_commit(match[1])
             self.reply({"commitUrl": f"{hub.url}/{match[1]}/commit/{commit}", "commitOid": commit})
         else:
             self.reply({})
@@ -56,7 +56,7 @@ class Handler(BaseHTTPRequestHandler):
         path, hub = urlparse(self.path).path, self.server
         match = re.match(r"(?:/api/models)?/([^/]+/[^/]+)(?:/resolve/[^/]+/(.+))?", path)
         repo, name = match.groups() if match else (None, None)
-        files, headers = hub.repos.get(repo), {"X-Repo-Commit": hub.commit_of(repo)}
+        files, headers = hub.repos.get(repo), {"X-Repo-Commit": hub.get_commit(repo)}
         if files is None or (name and name not in files):
             self.reply({}, 404, headers | {"X-Error-Code": "RepoNotFound" if files is None else "EntryNotFound"})
         elif name:
@@ -69,7 +69,7 @@ class Handler(BaseHTTPRequestHandler):
                 {
                     "id": repo,
                     "private": repo in hub.private_repos,
-                    "sha": hub.commit_of(repo),
+                    "sha": hub.get_commit(repo),
                     "siblings": [{"rfilename": key} for key in files],
                 }
             )

@@ -9,7 +9,7 @@ from peft_loraxs import LoraXSConfig
 from peft_loraxs.mixed_batch import architectures
 
 from ..helpers import SIZES, TEXT, compute_error
-from .tiny_architectures import batch_for, build_tiny_model
+from .tiny_architectures import build_batch, build_tiny_model
 
 NAMES = ["b", "default", "__base__", "b"]
 # Time comes first, or tokens are regrouped, or rows leave the batch.
@@ -34,7 +34,7 @@ def run_single_adapter(model, name, method, inputs):
 
 def check_forward(model):
     for length in (4, 8):  # as many tokens as samples hides a swapped axis from any check of shapes
-        inputs = batch_for(model, len(NAMES), length)
+        inputs = build_batch(model, len(NAMES), length)
         with torch.no_grad():
             mixed = model(**inputs, adapter_names=NAMES)[0]
         expected = [run_single_adapter(model, name, model, inputs)[0][row] for row, name in enumerate(NAMES)]
@@ -46,7 +46,7 @@ def check_forward(model):
 
 
 def check_generation(model):
-    inputs = batch_for(model, len(NAMES), 4) | {"max_new_tokens": 3, "min_new_tokens": 3, "num_beams": 2}
+    inputs = build_batch(model, len(NAMES), 4) | {"max_new_tokens": 3, "min_new_tokens": 3, "num_beams": 2}
     inputs.pop("decoder_input_ids", None)
     mixed = model.generate(**inputs, adapter_names=NAMES)
     for row, name in enumerate(NAMES):
@@ -92,7 +92,7 @@ def test_images_stay_with_their_sample():
 
 def test_in_turns_gives_the_loss_and_padding_of_one_pass(monkeypatch):
     model = add_two_adapters(build_tiny_model("llama"), "CAUSAL_LM")
-    inputs = batch_for(model, 4, 8)
+    inputs = build_batch(model, 4, 8)
     labels = inputs["input_ids"].where(torch.rand(4, 8) < 0.6, -100)
     stops = model.generate(**inputs, adapter_names=NAMES, max_new_tokens=2)[[0, 3], -1].tolist()
 
@@ -112,6 +112,6 @@ def test_in_turns_gives_the_loss_and_padding_of_one_pass(monkeypatch):
 def test_a_paged_cache_is_rejected_since_it_would_ignore_the_names():
     model = add_two_adapters(build_tiny_model("llama"), "CAUSAL_LM")
     with pytest.raises(ValueError, match="adapter_names"):
-        model.generate(**batch_for(model, 4, 8), adapter_names=NAMES, cache_implementation="paged")
+        model.generate(**build_batch(model, 4, 8), adapter_names=NAMES, cache_implementation="paged")
     with pytest.raises(ValueError, match="adapter_names"):
         model.generate_batch([[5, 6]] * 4, adapter_names=NAMES)

@@ -45,7 +45,7 @@ def build_tiny_model(model_type):
     return (hf.AutoModel if model_type == "xlnet" else loader).from_config(config).to(DEVICE).eval()
 
 
-def batch_for(model, rows, length):
+def build_batch(model, rows, length):
     if model.main_input_name == "pixel_values":
         return {"pixel_values": torch.randn(rows, 3, 8, 8).to(DEVICE)}
     ids = torch.randint(3, 128, (rows, length)).to(DEVICE)

@@ -137,7 +137,7 @@ def get_status(call):
     return caught.value.status_code
 
 
-def test_what_is_rejected(served):
+def test_invalid_requests_get_a_4xx_status(served):
     client, ask = served.client, served.client.completions.create
     assert [model.id for model in client.models.list()] == [served.base]
     for name in ("nobody", "", "__base__", "ANN", str(served.bank.path)):

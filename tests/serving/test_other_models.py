@@ -73,7 +73,7 @@ def test_each_customer_is_classified_into_their_own_classes(tmp_path):
     ("arguments", "version", "message"),
     [
         (["--host", "0.0.0.0"], "", "needs --api_key"),
-        (["--prot", "1"], "", "no flag"),
+        (["--prot", "1"], "", "not a flag"),
         (["--engine", "vllm"], "0.20.0", "works with vLLM"),
     ],
 )

@@ -19,9 +19,9 @@ def build_manager(monkeypatch, path, factors):
     save_file(tensors, path, {"layers": json.dumps(list(RANKS))})
     updates = {}
 
-    def wrap_layer(_, name, __, pairs, make_update):
+    def wrap_layer(_, name, __, pairs, create_update):
         downs = [torch.nn.functional.pad(down, (0, 0, 0, 8 - len(down))) for down, _ in pairs]
-        updates[name] = make_update(downs, [torch.nn.functional.pad(up, (0, 8 - up.shape[1])) for _, up in pairs])
+        updates[name] = create_update(downs, [torch.nn.functional.pad(up, (0, 8 - up.shape[1])) for _, up in pairs])
 
     monkeypatch.setenv(BASES_VARIABLE, str(path))
     monkeypatch.setattr(vllm_internals, "get_vllm_name", lambda _, name: name)

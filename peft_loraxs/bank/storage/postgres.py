@@ -14,7 +14,7 @@ import psycopg
 from psycopg.conninfo import conninfo_to_dict
 from psycopg_pool import ConnectionPool
 
-from .protocol import LOCK_TIMEOUT_SECONDS, TABLES, BankError, Key, Reader, Record, Table, Writer
+from . import LOCK_TIMEOUT_SECONDS, TABLES, BankError, Key, Reader, Record, TableName, Writer
 
 _URL = re.compile(r"(postgres(?:ql)?://)(?:([^:@/]*)(?::(.*))?@)?([^?]*)(?:\?(.*))?", re.DOTALL)
 _MAX_BANK_NAME_BYTES = 200
@@ -132,7 +132,8 @@ class PostgresStorage:
 
 class _Session:
     def __init__(self, connection: psycopg.Connection, bank: bytes) -> None:
-        self.connection, self.bank = connection, bank
+        self.connection = connection
+        self.bank = bank
 
     def get_records(self, keys: Sequence[Key], without_data: Collection[Key] = ()) -> dict[Key, Record]:
         # A join with the keys looks each one up in the index, whatever the planner believes about the table's size.
@@ -146,17 +147,17 @@ class _Session:
         rows = sorted(self.connection.execute(query, parameters, binary=True).fetchall())
         return {requested[row[0] - 1]: Record(*row[1:]) for row in rows}
 
-    def list_keys(self, table: Table, after: bytes | None, limit: int) -> list[bytes]:
+    def list_keys(self, table: TableName, after: bytes | None, limit: int) -> list[bytes]:
         query = "SELECT name FROM loraxs_records WHERE bank = %b AND key >= %b AND key < %b ORDER BY key LIMIT %s"
         start, stop = _get_key_range(table)
         parameters = self.bank, start if after is None else _encode_key(table, after) + b"\0", stop, limit
         return [name for (name,) in self.connection.execute(query, parameters, binary=True)]
 
-    def count_records(self, table: Table) -> int:
+    def count_records(self, table: TableName) -> int:
         query = "SELECT count(*) FROM loraxs_records WHERE bank = %b AND key >= %b AND key < %b"
         return self.connection.execute(query, (self.bank, *_get_key_range(table))).fetchall()[0][0]
 
-    def put_records(self, table: Table, records: Collection[tuple[bytes, Record]]) -> None:
+    def put_records(self, table: TableName, records: Collection[tuple[bytes, Record]]) -> None:
         if not records:
             return
         self.delete_records(table, [name for name, _ in records])
@@ -165,7 +166,7 @@ class _Session:
             for name, record in records:
                 copy.write_row((self.bank, _encode_key(table, name), name, *record))
 
-    def delete_records(self, table: Table, keys: Collection[bytes]) -> None:
+    def delete_records(self, table: TableName, keys: Collection[bytes]) -> None:
         query = """
             DELETE FROM loraxs_records WHERE ctid = ANY(ARRAY(
                 SELECT (SELECT ctid FROM loraxs_records WHERE bank = %b AND key = requested.key)
@@ -176,7 +177,7 @@ class _Session:
             self.connection.execute(query, (self.bank, [_encode_key(table, name) for name in keys]))
 
 
-def _encode_key(table: Table, name: bytes) -> bytes:
+def _encode_key(table: TableName, name: bytes) -> bytes:
     if len(name) > _MAX_INDEXED_BYTES:
         name = name[:_MAX_INDEXED_BYTES] + hashlib.sha256(name).digest()
     return _TABLE_PREFIXES[table] + name
@@ -185,7 +186,7 @@ def _encode_key(table: Table, name: bytes) -> bytes:
 _TABLE_PREFIXES = {table: bytes([index]) for index, table in enumerate(TABLES)}
 
 
-def _get_key_range(table: Table) -> tuple[bytes, bytes]:
+def _get_key_range(table: TableName) -> tuple[bytes, bytes]:
     return _TABLE_PREFIXES[table], bytes([TABLES.index(table) + 1])
 
 

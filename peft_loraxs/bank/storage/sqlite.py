@@ -8,8 +8,8 @@ from itertools import batched
 from pathlib import Path
 
 from ...files import stage_files
+from . import BANK_VERSION, TABLES, BankError, Key, Reader, Record, TableName, Writer
 from . import sqlite_connections as connections
-from .protocol import BANK_VERSION, TABLES, BankError, Key, Reader, Record, Table, Writer
 
 _APPLICATION_ID = int.from_bytes(b"LRXS")
 _KEYS_PER_QUERY = 500
@@ -25,7 +25,8 @@ class SqliteStorage:
     """It holds no connection between calls."""
 
     def __init__(self, path: Path, read_only: bool) -> None:
-        self.path, self.read_only = path.expanduser().resolve(), read_only
+        self.path = path.expanduser().resolve()
+        self.read_only = read_only
         self.location: Path | str = self.path
 
     def has_bank(self) -> bool:
@@ -72,7 +73,7 @@ class SqliteStorage:
     def _get_version(self, database: sqlite3.Connection) -> int:
         """In every transaction, since another file may have been moved to this path."""
         if database.execute("PRAGMA application_id").fetchone()[0] != _APPLICATION_ID:
-            raise BankError(f"{self.path} is no adapter bank.")
+            raise BankError(f"{self.path} is not an adapter bank.")
         if (version := database.execute("PRAGMA user_version").fetchone()[0]) > BANK_VERSION:
             raise BankError(f"{self.path} has the newer bank format {version}. Upgrade peft_loraxs to open it.")
         return version
@@ -87,7 +88,8 @@ class _Session:
         self.metadata_column = "x''" if version < 4 else "metadata"
 
     def get_records(self, keys: Sequence[Key], without_data: Collection[Key] = ()) -> dict[Key, Record]:
-        groups, records = defaultdict(list), {}
+        groups = defaultdict(list)
+        records = {}
         for data_column, group in (("x''", without_data), ("data", keys)):
             for table, name in group:
                 groups[table, data_column].append(name)
@@ -101,16 +103,16 @@ class _Session:
                 records.update({(table, row[0]): Record(*row[1:]) for row in rows})
         return records
 
-    def list_keys(self, table: Table, after: bytes | None, limit: int) -> list[bytes]:
+    def list_keys(self, table: TableName, after: bytes | None, limit: int) -> list[bytes]:
         if table not in self.tables:
             return []
         query = f"SELECT name FROM {table} WHERE name >= ? ORDER BY name LIMIT ?"
         return [name for (name,) in self.database.execute(query, (b"" if after is None else after + b"\0", limit))]
 
-    def count_records(self, table: Table) -> int:
+    def count_records(self, table: TableName) -> int:
         return self.database.execute(f"SELECT count(*) FROM {table}").fetchone()[0] if table in self.tables else 0
 
-    def put_records(self, table: Table, records: Collection[tuple[bytes, Record]]) -> None:
+    def put_records(self, table: TableName, records: Collection[tuple[bytes, Record]]) -> None:
         if not records:
             return
         if table not in self.tables:
@@ -118,7 +120,7 @@ class _Session:
             self.tables.add(table)
         self.database.executemany(_UPSERT.format(table), [(name, *record) for name, record in records])
 
-    def delete_records(self, table: Table, keys: Collection[bytes]) -> None:
+    def delete_records(self, table: TableName, keys: Collection[bytes]) -> None:
         if table in self.tables:
             self.database.executemany(f"DELETE FROM {table} WHERE name = ?", [(name,) for name in keys])
 

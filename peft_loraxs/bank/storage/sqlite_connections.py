@@ -16,14 +16,14 @@ from pathlib import Path
 
 import filelock
 
-from .protocol import LOCK_TIMEOUT_SECONDS, BankError
+from . import LOCK_TIMEOUT_SECONDS, BankError
 
 _FORK_TIMEOUT_SECONDS = 5
 _CAUSES = {
     sqlite3.SQLITE_FULL: "cannot grow, because the disk is full",
     sqlite3.SQLITE_IOERR: "could not be read or written: the disk may be full or failing",
     sqlite3.SQLITE_CORRUPT: "is damaged",
-    sqlite3.SQLITE_NOTADB: "is damaged, or is no adapter bank",
+    sqlite3.SQLITE_NOTADB: "is damaged, or is not an adapter bank",
     sqlite3.SQLITE_BUSY: f"stayed locked by another writer for {LOCK_TIMEOUT_SECONDS} seconds",
     sqlite3.SQLITE_READONLY: "is read-only",
     sqlite3.SQLITE_CANTOPEN: "cannot be opened: it was removed, or its directory is read-only",
@@ -34,15 +34,18 @@ class _ForkGate:
     """Makes a fork wait for the transactions of other threads."""
 
     def __init__(self) -> None:
-        self.changed, self.forks = threading.Condition(), 0
+        self.changed = threading.Condition()
+        self.forks = 0
         self.open: dict[sqlite3.Connection, tuple[Path, int]] = {}
         self.inherited: set[Path] = set()
 
     def wait_for_transactions(self) -> None:
         self.changed.acquire()
         self.forks += 1
-        me = threading.get_ident()
-        self.changed.wait_for(lambda: all(thread == me for _, thread in self.open.values()), _FORK_TIMEOUT_SECONDS)
+        thread_id = threading.get_ident()
+        self.changed.wait_for(
+            lambda: all(thread == thread_id for _, thread in self.open.values()), _FORK_TIMEOUT_SECONDS
+        )
 
     def resume_parent(self) -> None:
         self.forks -= 1
@@ -53,7 +56,9 @@ class _ForkGate:
         for connection, (path, _) in self.open.items():
             ctypes.pythonapi.Py_IncRef(ctypes.py_object(connection))  # closing it would roll back the parent's work
             self.inherited.add(path)
-        self.changed, self.forks, self.open = threading.Condition(), 0, {}
+        self.changed = threading.Condition()
+        self.forks = 0
+        self.open = {}
 
 
 _gate = _ForkGate()

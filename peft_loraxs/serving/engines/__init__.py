@@ -31,7 +31,7 @@ class ServedAdapter(NamedTuple):
     vector: AdapterVector | None  # None for the base model
     revision: int | None  # None outside a bank
 
-    def get_routed(self) -> str | AdapterVector:
+    def get_name_or_vector(self) -> str | AdapterVector:
         """Return it as a mixed batch takes it."""
         return BASE if self.vector is None else self.vector
 

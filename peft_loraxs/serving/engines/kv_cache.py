@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 from transformers import PreTrainedModel
 
-from ...compat.attention import get_sliding_window
+from ...compat.patches import get_sliding_window
 
 _MIN_CAPACITY = 64
 
@@ -63,7 +63,8 @@ class KVCache:
                 self.remove_sequence(sequence)
                 self.insert_sequence(sequence, buffer)
         pools = list(self.pools.values())
-        layout, positions = DecodeLayout(pools, self.windows), [length for pool in pools for length in pool.lengths]
+        layout = DecodeLayout(pools, self.windows)
+        positions = [length for pool in pools for length in pool.lengths]
         for pool in pools:
             pool.lengths = [length + 1 for length in pool.lengths]
         return [sequence for pool in pools for sequence in pool.sequences], positions, layout
@@ -73,11 +74,14 @@ class _Pool:
     """Slots of one capacity. The first `len(sequences)` are in use."""
 
     def __init__(self, capacity: int, like: Tensor) -> None:
-        self.capacity, self.sequences, self.lengths = capacity, list[Hashable](), list[int]()
+        self.capacity = capacity
+        self.sequences = list[Hashable]()
+        self.lengths = list[int]()
         self.slots = like.new_empty(1, *like.shape[:3], capacity, like.shape[4])
 
     def append_slot(self, sequence: Hashable, buffer: Tensor) -> None:
-        index, length = len(self.sequences), buffer.shape[3]
+        index = len(self.sequences)
+        length = buffer.shape[3]
         if index == len(self.slots):
             slots = self.slots.new_empty(2 * index, *self.slots.shape[1:])
             slots[:index], self.slots = self.slots, slots
@@ -87,10 +91,12 @@ class _Pool:
         self.lengths.append(length)
 
     def remove_slot(self, sequence: Hashable) -> None:
-        index, last = self.sequences.index(sequence), len(self.sequences) - 1
+        index = self.sequences.index(sequence)
+        last = len(self.sequences) - 1
         if index != last:
             self.slots[index] = self.slots[last]
-        self.sequences[index], self.lengths[index] = self.sequences[last], self.lengths[last]
+        self.sequences[index] = self.sequences[last]
+        self.lengths[index] = self.lengths[last]
         del self.sequences[last], self.lengths[last]
 
 
@@ -98,9 +104,11 @@ class DecodeLayout:
     """An `AttentionLayout` for one new token of each sequence, pool after pool."""
 
     def __init__(self, pools: Sequence[_Pool], windows: Sequence[int | None]) -> None:
-        self.windows, self.groups = windows, []
+        self.windows = windows
+        self.groups = []
         for pool in pools:
-            device, width = pool.slots.device, max(pool.lengths) + 1
+            device = pool.slots.device
+            width = max(pool.lengths) + 1
             positions = torch.tensor(pool.lengths, device=device)
             distances = (positions[:, None] - torch.arange(width, device=device))[:, None, None]
             masks = {x: (distances >= 0) & (distances < (x or width)) for x in set(windows)}
@@ -130,7 +138,9 @@ class PrefillLayout:
     """An `AttentionLayout` for one chunk of a prompt in each row, padded on the left."""
 
     def __init__(self, chunks: Sequence[PromptChunk], windows: Sequence[int | None]) -> None:
-        self.chunks, self.windows, self.masks = chunks, windows, []
+        self.chunks = chunks
+        self.windows = windows
+        self.masks = []
         for buffer, start, stop in chunks:
             columns = torch.arange(stop, device=buffer.device)
             distances = columns[start:, None] - columns
@@ -141,9 +151,11 @@ class PrefillLayout:
     def compute_attention(
         self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float | None, dropout: float
     ) -> Tensor:
-        output, states = torch.zeros_like(query), torch.stack([key, value], 1)
+        output = torch.zeros_like(query)
+        states = torch.stack([key, value], 1)
         for row, ((buffer, start, stop), masks) in enumerate(zip(self.chunks, self.masks, strict=True)):
-            cache, mask = buffer[layer, :, None, :, :stop], masks[self.windows[layer]]
+            cache = buffer[layer, :, None, :, :stop]
+            mask = masks[self.windows[layer]]
             cache[:, 0, :, start:] = states[row, :, :, start - stop :]
             queries = query[row : row + 1, :, start - stop :]
             output[row : row + 1, :, start - stop :] = scaled_dot_product_attention(

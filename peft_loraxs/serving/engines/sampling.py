@@ -18,8 +18,11 @@ class SamplerState:
     """One sequence's tokens so far, its random generator, and its place in a grammar."""
 
     def __init__(self, request: SequenceRequest, matcher: llguidance.LLMatcher | None = None) -> None:
-        self.request, self.settings, self.matcher = request, request.sampling, matcher
-        self.generator, self.tokens = random.Random(request.sampling.seed), list[int]()
+        self.request = request
+        self.settings = request.sampling
+        self.matcher = matcher
+        self.generator = random.Random(request.sampling.seed)
+        self.tokens = list[int]()
 
     @property
     def is_finished(self) -> bool:
@@ -97,7 +100,9 @@ def _draw_tokens(logits: Tensor, states: Sequence[SamplerState]) -> list[int]:
             [count > 0 for count in counts]
         )
         probabilities *= probabilities >= kth.maximum(largest[:, :1] * build_column([x.min_p for x in settings]))
-    tokens, pending, limits = [0] * len(states), list(range(len(states))), None
+    tokens = [0] * len(states)
+    pending = list(range(len(states)))
+    limits = None
     while pending:
         cumulative = probabilities.cumsum(1)
         totals = cumulative[:, -1:]
@@ -111,9 +116,7 @@ def _draw_tokens(logits: Tensor, states: Sequence[SamplerState]) -> list[int]:
             break
         probabilities *= probabilities > probabilities.gather(1, drawn)
         rejected = (probabilities.sum(1, keepdim=True) > limits)[:, 0].nonzero()[:, 0]
-        probabilities, limits, pending = (
-            probabilities[rejected],
-            limits[rejected],
-            [pending[i] for i in rejected.tolist()],
-        )
+        probabilities = probabilities[rejected]
+        limits = limits[rejected]
+        pending = [pending[i] for i in rejected.tolist()]
     return tokens

@@ -15,10 +15,10 @@ import torch
 from torch import Tensor
 from transformers import LogitsProcessorList, StoppingCriteriaList
 
-from ...compat.attention import AttentionLayout, supports_attention_layout, use_attention_layout
+from ...compat.patches import AttentionLayout, supports_attention_layout, use_attention_layout
 from ...inference.predictor import Predictor
 from ...layers import LoraXSLayer, get_adapted_layers
-from ...layers.route import Route, set_call_state
+from ...layers.route import AdapterRoute, set_call_state
 from ...mixed_batch.architectures import supports_one_pass
 from ...mixed_batch.planning import Plan
 from ...tasks.generation import GenerationTask, get_inference_arguments
@@ -29,7 +29,9 @@ from .sampling import SamplerState, sample_tokens, score_tokens
 
 logger = logging.getLogger(__name__)
 
-_CPU_CHUNK_TOKENS, _ACCELERATOR_CHUNK_TOKENS = 128, 1024  # a longer prompt is read in chunks of this size
+# A longer prompt is read in chunks of this size.
+_CPU_CHUNK_TOKENS = 128
+_ACCELERATOR_CHUNK_TOKENS = 1024
 _CHUNKS_PER_PASS = 4
 _LONG_PROMPT_SHARE = 0.2  # of the time spent on requests with short prompts, while there are any
 _GATHERING_SECONDS = 0.003
@@ -43,17 +45,19 @@ class _Sequence(SamplerState):
     prompt_tokens: Sequence[Token] = ()
 
     def emit_token(self, token: Token | None) -> None:
-        with _fail_together([self]):
+        with _fail_sequences_on_error([self]):
             if token is None:
                 raise NonFiniteOutputError
             self.accept_token(token.id)
             self.report(EngineOutput([token], self.prompt_tokens))
-            self.is_done, self.prompt_tokens = self.is_done or self.is_finished, ()
+            self.is_done = self.is_done or self.is_finished
+            self.prompt_tokens = ()
 
 
 class TransformersEngine:
     def __init__(self, predictor: Predictor) -> None:
-        self.predictor, self.root = predictor, predictor.task.root
+        self.predictor = predictor
+        self.root = predictor.task.root
         self.context_length = predictor.task.context_length
         is_on_one_device = len(set((getattr(self.root, "hf_device_map", None) or {}).values())) <= 1
         self.can_score_prompt = self.is_continuous = (
@@ -66,7 +70,7 @@ class TransformersEngine:
         self._arrivals: queue.SimpleQueue[_Sequence | None] = queue.SimpleQueue()
         self._waiting: list[_Sequence] = []
         self._running: list[_Sequence] = []
-        self._decode_state: tuple[list[_Sequence], Route, dict] | None = None
+        self._decode_state: tuple[list[_Sequence], AdapterRoute, dict] | None = None
         self._long_prompt_credit = 0.0  # seconds
         self._thread = threading.Thread(target=self._run_loop, daemon=True)
 
@@ -81,7 +85,8 @@ class TransformersEngine:
         return self._thread.is_alive()
 
     async def generate_tokens(self, request: SequenceRequest) -> AsyncGenerator[EngineOutput]:
-        loop, outputs = asyncio.get_running_loop(), asyncio.Queue[EngineOutput | Exception]()
+        loop = asyncio.get_running_loop()
+        outputs = asyncio.Queue[EngineOutput | Exception]()
         sequence = _Sequence(
             request, await asyncio.to_thread(self._create_matcher, request.grammar) if request.grammar else None
         )
@@ -99,7 +104,8 @@ class TransformersEngine:
 
     @cached_property
     def _grammar_tokenizer(self) -> llguidance.LLTokenizer:
-        size, tokenizer = self.root.get_output_embeddings().weight.shape[0], self.predictor.tokenizer
+        size = self.root.get_output_embeddings().weight.shape[0]
+        tokenizer = self.predictor.tokenizer
         stops = cast(GenerationTask, self.predictor.task).get_stop_token_ids(is_chat=True)
         return create_grammar_tokenizer(tokenizer, max(size, len(tokenizer)), list(dict.fromkeys(stops)))
 
@@ -116,7 +122,7 @@ class TransformersEngine:
                 if cache is not None:
                     self._run_step(cache)
                 elif self._waiting:
-                    with _fail_together(self._waiting[:1]):
+                    with _fail_sequences_on_error(self._waiting[:1]):
                         self._generate_alone(self._waiting.pop(0))
 
     def _receive_arrivals(self) -> bool:
@@ -153,16 +159,22 @@ class TransformersEngine:
         def count_tokens(sequence: _Sequence) -> int:
             return min(self._chunk_tokens, len(sequence.request.prompt) - sequence.prompt_position)
 
-        batch, width = candidates[:1], count_tokens(candidates[0])
+        batch = candidates[:1]
+        width = count_tokens(candidates[0])
         for sequence in candidates[1:]:
             new_width = max(width, count_tokens(sequence))
-            size, used = new_width * (len(batch) + 1), sum(map(count_tokens, (*batch, sequence)))
+            size = new_width * (len(batch) + 1)
+            used = sum(map(count_tokens, (*batch, sequence)))
             if size <= min(_CHUNKS_PER_PASS * self._chunk_tokens, used + self._chunk_tokens // 2):
-                batch, width = [*batch, sequence], new_width
-        with _fail_together(batch):
-            chunks, token_ids, positions = [], [], []
+                batch = [*batch, sequence]
+                width = new_width
+        with _fail_sequences_on_error(batch):
+            chunks = []
+            token_ids = []
+            positions = []
             for sequence in batch:
-                prompt, start = sequence.request.prompt, sequence.prompt_position
+                prompt = sequence.request.prompt
+                start = sequence.prompt_position
                 sequence.buffer = cache.allocate_buffer(len(prompt)) if sequence.buffer is None else sequence.buffer
                 sequence.prompt_position = stop = start + count_tokens(sequence)
                 chunks.append(PromptChunk(sequence.buffer, start, stop))
@@ -195,7 +207,7 @@ class TransformersEngine:
         if not self._running:
             self._decode_state = None
             return
-        with _fail_together(self._running):
+        with _fail_sequences_on_error(self._running):
             keys, positions, layout = cache.prepare_decoding()
             batch = cast(list[_Sequence], keys)
             if self._decode_state is None or self._decode_state[0] != batch:
@@ -208,8 +220,8 @@ class TransformersEngine:
         for sequence, token in zip(batch, sample_tokens(logits, batch) if batch else (), strict=True):
             sequence.emit_token(token)
 
-    def _build_route(self, batch: list[_Sequence]) -> Route:
-        adapters = [sequence.request.adapter.get_routed() for sequence in batch]
+    def _build_route(self, batch: list[_Sequence]) -> AdapterRoute:
+        adapters = [sequence.request.adapter.get_name_or_vector() for sequence in batch]
         plan = Plan(self.root, adapters, self.predictor.model.base_model.adapter_source, self._layers)
         return plan.build_route(adapters[:1] if len(set(adapters)) == 1 else adapters)
 
@@ -243,7 +255,7 @@ class TransformersEngine:
         neutral = {"do_sample": False, "num_beams": 1, "repetition_penalty": 1.0}
         if request.grammar:  # JSON repeats itself, and may be short
             neutral |= {"no_repeat_ngram_size": 0, "min_length": 0, "min_new_tokens": 0}
-        with self.predictor.route_adapters([request.adapter.get_routed()]):
+        with self.predictor.route_adapters([request.adapter.get_name_or_vector()]):
             self.predictor.model.generate(
                 input_ids=input_ids,
                 attention_mask=torch.ones_like(input_ids),
@@ -257,7 +269,7 @@ class TransformersEngine:
 
 
 @contextmanager
-def _fail_together(sequences: Sequence[_Sequence]) -> Iterator[None]:
+def _fail_sequences_on_error(sequences: Sequence[_Sequence]) -> Iterator[None]:
     """An error, such as a lack of memory, ends these sequences and not the server."""
     try:
         yield

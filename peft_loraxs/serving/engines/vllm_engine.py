@@ -86,7 +86,8 @@ class VllmEngine:
         self, predictor: Predictor, batch_size: int, arguments: Mapping[str, object], reload: Callable[[], Predictor]
     ) -> None:
         """Takes the bases, which were found and checked on the checkpoint itself, and keeps no weight of the model."""
-        attachment, task = predictor.model.base_model.adapter_source, predictor.task
+        attachment = predictor.model.base_model.adapter_source
+        task = predictor.task
         if not isinstance(task, CausalTask) or attachment.schema.shared.others:
             raise ValueError(
                 "`engine='vllm'` serves causal language models with no modules_to_save. Use `engine='transformers'`."
@@ -95,14 +96,17 @@ class VllmEngine:
             raise ValueError(f"vLLM would ignore {settings[0]} of the generation config. Use `engine='transformers'`.")
         if (rank := max(adapter.rank for adapter in attachment.adapters)) > _VLLM_RANKS[-1]:
             raise ValueError(f"vLLM takes ranks up to {_VLLM_RANKS[-1]}, and this bank has {rank}.")
-        is_renamed, self._bases = is_multimodal_checkpoint(task.root), dict[str, torch.Tensor]()
+        is_renamed = is_multimodal_checkpoint(task.root)
+        self._bases = dict[str, torch.Tensor]()
         self._names = [
             get_checkpoint_name(task.root, x.layer_name) if is_renamed else x.layer_name for x in attachment.adapters
         ]
         for name, adapter in zip(self._names, attachment.adapters, strict=True):
             right, left = (part.float().cpu() for part in adapter.bases[0].triplets)
             self._bases |= {f"{name}.down": right.contiguous(), f"{name}.up": (adapter.scaling * left.T).contiguous()}
-        self._schema, self._reload, self.context_length = attachment.schema, reload, task.context_length
+        self._schema = attachment.schema
+        self._reload = reload
+        self.context_length = task.context_length
         self._arguments = dict(arguments) | {
             "model": task.root.name_or_path,
             "revision": attachment.config.revision,
@@ -114,7 +118,8 @@ class VllmEngine:
             "additional_config": {"loraxs": hashlib.sha256(json.dumps(self._schema.layers).encode()).hexdigest()},
             "disable_log_stats": True,  # its statistics keep a series for each set of adapters
         }
-        self._numbers, self._counter = OrderedDict[str, int](), itertools.count()
+        self._numbers = OrderedDict[str, int]()
+        self._counter = itertools.count()
 
     async def start(self) -> None:
         with tempfile.TemporaryDirectory(prefix="loraxs-") as directory:  # the workers read it while they start
@@ -145,12 +150,14 @@ class VllmEngine:
             "prompt_logprobs": request.top_logprobs if request.scores_prompt else None,
         }
         parameters = vllm_internals.build_sampling_parameters(settings, request.grammar)
-        prompt, adapter = {"prompt_token_ids": request.prompt}, self._build_lora_request(request.adapter)
+        prompt = {"prompt_token_ids": request.prompt}
+        adapter = self._build_lora_request(request.adapter)
         async with aclosing(
             self._engine.generate(prompt, parameters, uuid.uuid4().hex, lora_request=adapter)
         ) as outputs:
             async for output in outputs:
-                completion, count = output.outputs[0], request.top_logprobs or 0
+                completion = output.outputs[0]
+                count = request.top_logprobs or 0
                 tokens = [
                     _convert_token(*pair, count)
                     for pair in zip(completion.token_ids, completion.logprobs or (), strict=True)
@@ -182,7 +189,8 @@ class VllmEngine:
             return vector
 
         async def run_probe(index: int | None) -> list[EngineOutput]:
-            adapter, sampling = ServedAdapter("", build_probe(index), None), Sampling(temperature=0)
+            adapter = ServedAdapter("", build_probe(index), None)
+            sampling = Sampling(temperature=0)
             request = SequenceRequest(
                 adapter=adapter,
                 prompt=_PROBE_PROMPT,

@@ -41,19 +41,18 @@ class SlotManager:
         adapted = {name: parts for name, parts in matches.items() if any(part is not None for part in parts)}
         if missing := [name for name in indices if not vllm_internals.is_on_another_rank(model, name)]:
             raise ValueError(
-                f"The adapters change {missing[0]}, which is no linear layer in vLLM. Use `engine='transformers'`."
+                f"The adapters change {missing[0]}, which is not a linear layer in vLLM. Use `engine='transformers'`."
             )
         layers = {name: _match_slices(model, name, parts, factors) for name, parts in adapted.items()}
-        ranks, order = (
-            [len(down) for down, _ in factors],
-            [None if part is None else part.index for parts in layers.values() for part in parts],
-        )
+        ranks = [len(down) for down, _ in factors]
+        order = [None if part is None else part.index for parts in layers.values() for part in parts]
         rank = max(ranks)
         self.indices = _build_gather_indices(ranks, order)
         # The last slot stays zero, for tokens that have no adapter.
         # One more follows it, so that each layer's view has the same shape, and layers can share a compiled graph.
         self.table = torch.zeros(config.max_loras + 2, len(order), rank, rank, dtype=config.lora_dtype, device=device)
-        self.slots, self.token_slots = self.table[:-1], list[int]()
+        self.slots = self.table[:-1]
+        self.token_slots = list[int]()
         tokens = 2 * vllm_config.scheduler_config.max_num_batched_tokens  # vLLM pads a batch to a graph's size
         # For layers that fuse so many matrices: which rows of the slots each token needs, from the layer's first on.
         self.rows = {
@@ -63,7 +62,8 @@ class SlotManager:
         self.row_starts = torch.arange(0, tokens * max(self.rows) * rank, rank, dtype=torch.int32, device=device)
         self._assign_token_slots([config.max_loras] * tokens)
         self.loaded: OrderedDict[str, int] = OrderedDict()  # the least recently used first
-        self.is_idle, start = False, 0
+        self.is_idle = False
+        start = 0
         for name, parts in layers.items():
             update = partial(_SharedBasisUpdate, self, start)
             vllm_internals.wrap_layer(model, name, vllm_config, [x and (x.down, x.up) for x in parts], update)
@@ -135,7 +135,8 @@ def _match_slices(
 ) -> list[_Slice | None]:
     """vLLM may divide one of the checkpoint's layers into several slices, which then share its R."""
     slices = [None if index is None else _Slice(index, *factors[index]) for index in parts]
-    sizes, adapted = vllm_internals.get_output_sizes(model, name), [part for part in slices if part]
+    sizes = vllm_internals.get_output_sizes(model, name)
+    adapted = [part for part in slices if part]
     if len(sizes) <= len(parts) or len(parts) == 1 or len(adapted) < len(parts):
         return slices
     result: list[_Slice | None] = []
@@ -149,11 +150,10 @@ def _match_slices(
 
 def _build_gather_indices(ranks: Sequence[int], order: Sequence[int | None]) -> Tensor:
     """For each value of a slot, its index in a vector, or one past the end where a smaller matrix leaves a zero."""
-    size, widest = sum(rank**2 for rank in ranks), max(ranks)
-    parts, indices = (
-        torch.arange(size).split([rank**2 for rank in ranks]),
-        torch.full((len(order), widest, widest), size),
-    )
+    size = sum(rank**2 for rank in ranks)
+    widest = max(ranks)
+    parts = torch.arange(size).split([rank**2 for rank in ranks])
+    indices = torch.full((len(order), widest, widest), size)
     for row, index in enumerate(order):
         if index is not None:
             indices[row, : ranks[index], : ranks[index]] = parts[index].view(ranks[index], -1).T
@@ -164,17 +164,22 @@ class _SharedBasisUpdate:
     """One layer of vLLM, which may fuse several of the checkpoint's. A slot holds each one's Rᵀ, from `start` on."""
 
     def __init__(self, manager: SlotManager, start: int, downs: list[Tensor], ups: list[Tensor]) -> None:
-        self.manager, self.count, rank = manager, len(downs), manager.slots.shape[-1]
+        self.manager = manager
+        self.count = len(downs)
+        rank = manager.slots.shape[-1]
         self.table = manager.table.view(-1, rank).narrow(0, start * rank, manager.slots.numel() // rank)
-        self.rows, self.row_starts = manager.rows[self.count].view(-1), manager.row_starts
+        self.rows = manager.rows[self.count].view(-1)
+        self.row_starts = manager.row_starts
         self.down = torch.cat([down[:rank] for down in downs])
         self.up = torch.block_diag(*(up[:, :rank].T for up in ups))
 
     def add_lora_linear(self, output: Tensor, x: Tensor, *_: Any, **__: Any) -> Tensor:
         if not torch.compiler.is_compiling() and self.manager.is_idle and x.is_cpu:  # no graph is being recorded
             return output
-        tokens, projected = x.shape[0], linear(x, self.down).view(-1)
-        rows, starts = self.rows[: projected.shape[0]], self.row_starts[: tokens * self.count]
+        tokens = x.shape[0]
+        projected = linear(x, self.down).view(-1)
+        rows = self.rows[: projected.shape[0]]
+        starts = self.row_starts[: tokens * self.count]
         # A vector times Rᵀ is a weighted sum of its rows. Taken so, no token needs a copy of its R.
         mixed = torch.embedding_bag(self.table, rows, starts, per_sample_weights=projected)[0]
         return output.addmm_(mixed.view(tokens, -1), self.up)

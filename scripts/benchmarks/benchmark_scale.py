@@ -1,6 +1,6 @@
 """Seconds for each feature through Python, the command line and the server, on a small input and on ten times as much.
 
-    python scripts/benchmark_scale.py --data DIR [--features classify embed ...]
+    python scripts/benchmarks/benchmark_scale.py --data DIR [--features classify embed ...]
 
 DIR has the directory banking77. The command line runs in this process, so its time includes loading the model, but
 not the imports. Python and the server predict with a loaded model. `reference` is the base model without this package.

@@ -1,6 +1,6 @@
 """A bank's size, and the time to write and read it. A million adapters need 10 GB of disk.
 
-python scripts/benchmark_bank.py [--url postgresql://user@127.0.0.1/database]
+python scripts/benchmarks/benchmark_bank.py [--url postgresql://user@127.0.0.1/database]
 """
 
 import argparse

@@ -1,6 +1,6 @@
-"""The size table and the plot of docs/benchmarks.md, from the runs that scripts/evidence.py has recorded.
+"""The size table and the plot of docs/benchmarks.md, from the runs that scripts/benchmarks/evidence.py has recorded.
 
-python scripts/evidence_report.py [docs/evidence/sizes.jsonl]
+python scripts/benchmarks/evidence_report.py [docs/evidence/sizes.jsonl]
 """
 
 import statistics

@@ -1,10 +1,10 @@
 """Training quality. Every finished run is added to the results file, so a second start resumes.
 
-    python scripts/evidence.py sizes --data DIR       # quality against bytes, beside other methods
-    python scripts/evidence.py optimizers --data DIR  # create_optimizer against AdamW at the same rates
-    python scripts/evidence.py dropout --data DIR     # as in sizes, but with the base model's dropout
+    python scripts/benchmarks/evidence.py sizes --data DIR       # quality against bytes, beside other methods
+    python scripts/benchmarks/evidence.py optimizers --data DIR  # create_optimizer against AdamW at the same rates
+    python scripts/benchmarks/evidence.py dropout --data DIR     # as in sizes, but with the base model's dropout
 
-DIR has a directory for each task, with train.jsonl and validation.jsonl. scripts/evidence_report.py prints the tables.
+DIR has a directory for each task, with train.jsonl and validation.jsonl. scripts/benchmarks/evidence_report.py prints the tables.
 """
 
 import argparse

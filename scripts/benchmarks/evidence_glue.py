@@ -1,6 +1,6 @@
 """The paper's GLUE table, through `loraxs train --config configs/glue.yaml`. Starting it again resumes.
 
-    python scripts/evidence_glue.py --data DIR --tasks rte cola [--tuning] [further flags of loraxs train]
+    python scripts/benchmarks/evidence_glue.py --data DIR --tasks rte cola [--tuning] [further flags of loraxs train]
 
 DIR has a directory for each task, with train.jsonl and validation.jsonl.
 """
@@ -15,7 +15,7 @@ from pathlib import Path
 from measuring import DEVICE, report_result
 from transformers import TrainerState
 
-CONFIG_PATH = Path(__file__).parents[1] / "configs" / "glue.yaml"
+CONFIG_PATH = Path(__file__).parents[2] / "configs" / "glue.yaml"
 TRAIN_COMMAND = [sys.executable, "-m", "peft_loraxs.cli", "train", "--config", CONFIG_PATH, "--dataset_config", "null"]
 METRICS = {"cola": "eval_matthews_correlation", "stsb": "eval_pearson"}
 TUNING_ROW_COUNT = 500

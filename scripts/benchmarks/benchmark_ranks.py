@@ -1,6 +1,6 @@
 """The cold start of two processes that share the SVD work, against each doing all of it.
 
-torchrun --standalone --nproc_per_node 2 scripts/benchmark_ranks.py
+torchrun --standalone --nproc_per_node 2 scripts/benchmarks/benchmark_ranks.py
 """
 
 import os

@@ -1,4 +1,4 @@
-"""Whole features, as users run them: python scripts/benchmark_commands.py COMMAND --data DIR
+"""Whole features, as users run them: python scripts/benchmarks/benchmark_commands.py COMMAND --data DIR
 
 feedback       DPO and KTO for two customers with opposite preferences
 retrieval      the recall of three customers' embedding adapters
