@@ -1,6 +1,6 @@
 """Time peft_loraxs beside its peers. Needs the `bench` extra.
 
-python scripts/benchmarks/benchmark.py model --model HuggingFaceTB/SmolLM2-135M --ranks 8 16 64 128 --results speed.jsonl
+python scripts/benchmarks/benchmark.py model --model HuggingFaceTB/SmolLM2-135M --ranks 8 16 64 --results speed.jsonl
 python scripts/benchmarks/benchmark.py mixed --ranks 16
 python scripts/benchmarks/benchmark.py optimizer --ranks 16 64
 python scripts/benchmarks/benchmark.py shapes --ranks 16 128 --results speed.jsonl

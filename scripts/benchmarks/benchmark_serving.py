@@ -1,6 +1,6 @@
 """Completion tokens a second from `loraxs serve`, with 32 clients that each name another user of a bank.
 
-python scripts/benchmarks/benchmark_serving.py [--transformers_serve] [--checkout DIR] [--url URL] [further flags of the server]
+python scripts/benchmarks/benchmark_serving.py [--transformers_serve] [--checkout DIR] [--url URL] [server flags]
 
 Prompts have 20 to --longest_prompt tokens, and are sampled with top_p. The same server also runs them on the base
 model. Every server stays loaded, and they take turns in each round.

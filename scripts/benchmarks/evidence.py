@@ -4,7 +4,7 @@
     python scripts/benchmarks/evidence.py optimizers --data DIR  # create_optimizer against AdamW at the same rates
     python scripts/benchmarks/evidence.py dropout --data DIR     # as in sizes, but with the base model's dropout
 
-DIR has a directory for each task, with train.jsonl and validation.jsonl. scripts/benchmarks/evidence_report.py prints the tables.
+DIR has a directory for each task, with train.jsonl and validation.jsonl. evidence_report.py prints the tables.
 """
 
 import argparse

@@ -1,6 +1,6 @@
 """Train on a 4-bit base and serve on bf16, and the reverse: how much does an R-only file lose against stored bases?
 
-python scripts/benchmarks/quantized_transfer.py --data DIR  # train.jsonl and validation.jsonl with `prompt` and `completion`
+python scripts/benchmarks/quantized_transfer.py --data DIR  # the e2e directory of CONTRIBUTING.md
 """
 
 import argparse
