@@ -8,11 +8,13 @@ from .checkpoint.loading import load_tensors, track_load, validate_reload
 from .checkpoint.vectors import AdapterVector, get_adapter_vector, set_adapter_vector
 from .compat import patches
 from .compat.patches import register_method
+from .compat.trainer_patch import install_trainer_patch
 from .config import LoraXSConfig
 from .interop import export_compact, export_gguf, export_lora, export_merged, import_checkpoint, push_adapter
 from .interop.hub import create_repository, write_card
 from .layers import LoraXSLayer
 from .optim import create_optimizer, disable_base_dropout
+from .optim.trainer_defaults import configure_trainer
 from .tuner import LoraXSModel
 
 if TYPE_CHECKING:
@@ -20,6 +22,7 @@ if TYPE_CHECKING:
 
 if register_method(LoraXSConfig, LoraXSModel):
     patches.install_patches(patches.Handlers(track_load, validate_reload, load_tensors, write_card, create_repository))
+    install_trainer_patch(configure_trainer)
 
 __all__ = [
     "AdapterBank",

@@ -77,6 +77,8 @@ class LoraXSConfig(PeftConfig):
         identity_layers: Square linear layers of the head that are fixed at the identity, and so are not saved.
         encoder_settings: For embeddings: `prompts`, `default_prompt_name`, `max_seq_length`, `do_lower_case` and
             `strip_text`. Those that it lacks come from the base checkpoint's sentence-transformers files.
+        configure_trainer: Whether a Trainer without a chosen optimizer uses `create_optimizer` and
+            `disable_base_dropout`. It is not saved: for a loaded adapter, set it on `peft_config`.
         format_version: The file format, set by the library.
     """
 
@@ -101,6 +103,7 @@ class LoraXSConfig(PeftConfig):
     pooling: str | None = None
     identity_layers: list[str] | None = None
     encoder_settings: dict[str, Any] | None = None
+    configure_trainer: bool = True
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -115,6 +118,9 @@ class LoraXSConfig(PeftConfig):
             self.target_modules = set(self.target_modules)
         if isinstance(self.exclude_modules, list | tuple):
             self.exclude_modules = set(self.exclude_modules)
+
+    def to_dict(self) -> dict[str, Any]:
+        return {name: value for name, value in super().to_dict().items() if name != "configure_trainer"}
 
     def get_rank(self, layer_name: str) -> int:
         return find_first_match(self.rank_pattern, layer_name, self.r)
@@ -165,6 +171,7 @@ class LoraXSConfig(PeftConfig):
         for name, is_valid, expected in (
             ("svd_algorithm", self.svd_algorithm in ("auto", "exact"), '"auto" or "exact"'),
             ("save_basis", isinstance(self.save_basis, bool), "True or False"),
+            ("configure_trainer", isinstance(self.configure_trainer, bool), "True or False"),
             ("labels", _is_list_of(self.labels, str), "a list of class names"),
             ("problem_type", self.problem_type in PROBLEM_TYPES, f"one of {PROBLEM_TYPES}"),
             ("stop_token_ids", _is_list_of(self.stop_token_ids, int), "a list of token ids"),

@@ -60,7 +60,9 @@ def create_feedback_trainer(
     values |= {"beta": beta, "max_length": None, "disable_dropout": False}
     dataset = Dataset.from_list(rows)
     is_paired = "chosen_ids" in rows[0]
-    if not is_paired:
+    if is_paired:  # DPO alone only ranks the two responses, and often makes both less likely
+        values["loss_type"] = ["sigmoid", "sft"]
+    else:
         counts = Counter(row["label"] for row in rows)  # the two ratings count equally, however many rows each has
         values["undesirable_weight"] = counts[True] / counts[False] if len(counts) == 2 else 1.0
         values["train_sampling_strategy"] = "sequential"  # the KL estimate pairs the rows within each batch

@@ -31,8 +31,8 @@ _NAMES_OF_ROLE = {
     "completion": ("completion", "output", "response"),
     "label": ("label", "labels"),
     "rating": ("kto_tag",),
-    "chosen": ("chosen",),
-    "rejected": ("rejected",),
+    "chosen": ("chosen", "preferred_output"),
+    "rejected": ("rejected", "non_preferred_output"),
     "query": ("anchor", "query"),
     "document": ("positive", "document"),
     "negative": ("negative",),
@@ -180,7 +180,8 @@ class Table:
                 yield Row(row.location, {"adapter": str(name)}, error=f"{row.location} {error}")
 
     def _read_raw_rows(self) -> Iterator[Row]:
-        return read_rows(self.dataset, self.source, self.split, self.options.dataset_config, self.layout)
+        rows = read_rows(self.dataset, self.source, self.split, self.options.dataset_config, self.layout)
+        return map(_flatten_openai_input, rows)
 
     def _is_header(self, names: list[str]) -> bool:
         """Only a known name makes a header, since any row at all has one cell that could be a text's column."""
@@ -332,6 +333,13 @@ def sample_rows(rows: Iterable[Row], size: int) -> list[Row]:
         if (index := generator.randrange(count)) < size:
             sample[index] = row
     return sample
+
+
+def _flatten_openai_input(row: Row) -> Row:
+    """OpenAI's preference format has `messages` and `tools` inside `input`."""
+    if "preferred_output" not in row.values or not isinstance(row.values.get("input"), dict):
+        return row
+    return row._replace(values=row.values["input"] | {key: x for key, x in row.values.items() if key != "input"})
 
 
 def _parse_rating(value: object) -> bool | None:

@@ -73,6 +73,18 @@ def find_untrained_heads(model: PeftModel | PreTrainedModel) -> list[str]:
     return sorted(name for name in names if any(map(is_new, modules[name].parameters(recurse=False))))
 
 
+def find_new_head_parameters(model: PreTrainedModel) -> set[nn.Parameter]:
+    """The trainable parameters of the adapters' copies of those task heads that the base checkpoint lacks."""
+    heads = get_head_names(model)
+    parameters = set()
+    for name, wrapper in get_module_wrappers(model).items():
+        if name in heads and wrapper is not model.get_output_embeddings():
+            is_new = {key: not is_from_checkpoint(x) for key, x in wrapper.original_module.named_parameters()}
+            for copy in wrapper.modules_to_save.values():
+                parameters |= {x for key, x in copy.named_parameters() if x.requires_grad and is_new.get(key)}
+    return parameters
+
+
 def get_module_wrappers(model: nn.Module, prefix: str = "") -> dict[str, Any]:
     """PEFT's wrapper of each module in modules_to_save."""
     wrappers = {}

@@ -20,7 +20,7 @@ from .rates import derive_head_rates, derive_rates, get_trainable_adapters
 def create_optimizer(
     model: PeftModel | PreTrainedModel, lr: float | None = None, head_lr: float | None = None, weight_decay: float = 0.0
 ) -> torch.optim.Optimizer:
-    """An optimizer for the model's trainable parameters. With Trainer: `trainer.optimizer = create_optimizer(model)`.
+    """An optimizer for the model's trainable parameters. Trainer uses it by default.
 
     Args:
         lr: The rate for R, as a mean over the layers. None derives one from r, alpha and Σ.
@@ -31,9 +31,7 @@ def create_optimizer(
     return create_optimizer_from_groups(model, build_parameter_groups(model, lr, head_lr, weight_decay))
 
 
-def create_optimizer_from_groups(
-    model: PeftModel | PreTrainedModel, groups: list[dict[str, Any]]
-) -> torch.optim.Optimizer:
+def create_optimizer_from_groups(model: nn.Module, groups: list[dict[str, Any]]) -> torch.optim.Optimizer:
     """`groups` is the result of `build_parameter_groups`."""
     first, *others = groups
     defaults = {"lr": first["lr"], "betas": steps.ADAM_BETAS, "weight_decay": first["weight_decay"], "shares": None}
@@ -85,13 +83,19 @@ class LoraXSOptimizer(torch.optim.Optimizer):
                     )
                     groups[parameter.device, parameter.dtype].append(update)
             for updates in groups.values():
-                (steps.apply_soap_step if group["shares"] else steps.apply_adam_step)(
-                    updates, group["betas"], group["weight_decay"]
-                )
+                if group["shares"]:
+                    steps.apply_soap_step(updates, group["betas"], group["weight_decay"])
+                else:
+                    steps.apply_adam_step(updates, group["betas"], group["weight_decay"], group.get("eps", 1e-8))
         return loss
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """The state is copied here, since torch would round it to each parameter's dtype."""
+        if any("shares" not in group for group in state_dict["param_groups"]):
+            raise ValueError(
+                "The checkpoint has the state of another optimizer, such as AdamW. To resume with that optimizer, set "
+                "configure_trainer=False in the adapter's LoraXSConfig, and do not call create_optimizer."
+            )
         super().load_state_dict(state_dict | {"state": {}})
         keys = (key for group in state_dict["param_groups"] for key in group["params"])
         for key, parameter in zip(keys, (p for group in self.param_groups for p in group["params"]), strict=True):

@@ -11,6 +11,7 @@ from peft import PeftModel
 from torch import nn
 from transformers import PreTrainedModel
 
+from ..compat.patches import is_first_rank_loading
 from ..compat.torch_internals import register_first_step_callback
 from ..layers import LayerAdapter, get_adapted_layers
 from ..layers.heads import get_class_layer
@@ -24,6 +25,7 @@ _SHALLOW = 12
 _DEEP = 24
 ADAMW_RATE_FACTOR = 0.7  # AdamW's best rate, over that of create_optimizer
 REFINING_RATE_FACTOR = 0.25  # full-size steps on a few examples would undo the pooled adapter
+PREFERENCE_RATE_FACTOR = 0.25  # such a loss is a sum over a response's tokens, and larger steps damage fluency
 _LOW_RATE_RATIO = 8
 DEFAULT_HEAD_RATE = 1e-3
 _EMBEDDING_RATE = 1e-4
@@ -115,7 +117,8 @@ def derive_classifier_rate(input_size: float, classes: int) -> float:
 def measure_input_size(model: PeftModel | PreTrainedModel, layer: nn.Linear) -> float:
     """Σ|input| of a layer, measured on arbitrary tokens. Between text encoders it differs by a factor of 30."""
     is_unsharded = all(type(parameter) is nn.Parameter and parameter.numel() for parameter in layer.parameters())
-    if model.main_input_name != "input_ids" or not is_unsharded:  # no made-up input, or one that every rank must run
+    has_weights = is_unsharded and not is_first_rank_loading()
+    if model.main_input_name != "input_ids" or not has_weights:  # no made-up input, or one that every rank must run
         return 0.8 * layer.in_features  # as after a layer norm
     config = model.config.get_text_config()
     tokens = torch.linspace(0.1, 0.9, 32).mul(config.vocab_size).long()[None]

@@ -58,14 +58,16 @@ def apply_soap_step(updates: Sequence[ParameterUpdate], betas: tuple[float, floa
 
 
 @torch.no_grad()
-def apply_adam_step(updates: Sequence[ParameterUpdate], betas: tuple[float, float], decay: float) -> None:
+def apply_adam_step(
+    updates: Sequence[ParameterUpdate], betas: tuple[float, float], decay: float, eps: float = 1e-8
+) -> None:
     dtype = get_working_dtype(updates[0].tensor.dtype)
     changes = [torch.zeros_like(update.tensor, dtype=dtype) for update in updates]
     for update, zeros in zip(updates, changes, strict=True):
         if not update.state:
             update.state.update(step=torch.tensor(0.0, device="cpu"), mean=zeros.clone(), var=zeros.clone())
     means, variances, steps = ([update.state[key] for update in updates] for key in ("mean", "var", "step"))
-    settings: dict[str, Any] = {"beta1": betas[0], "beta2": betas[1], "eps": 1e-8, "lr": 1.0, "weight_decay": 0.0}
+    settings: dict[str, Any] = {"beta1": betas[0], "beta2": betas[1], "eps": eps, "lr": 1.0, "weight_decay": 0.0}
     adam(
         changes,
         [m.grad.to(dtype) for m in updates],

@@ -70,6 +70,7 @@ class Task[Prediction](ABC):
     routes: ClassVar[tuple[str, ...]]  # of the server
     option_names: ClassVar[tuple[str, ...]]  # the training options that only some tasks have
     default_batch_size: ClassVar[int] = 8
+    min_step_count: ClassVar[int] = 0  # by default, a few rows get smaller batches and more epochs to reach it
 
     model: PeftModel
     tokenizer: PreTrainedTokenizerBase

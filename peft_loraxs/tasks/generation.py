@@ -25,6 +25,7 @@ class GenerationTask(Task[str]):
     inputs_for = "generation"
     routes = ("/v1/completions", "/v1/chat/completions", "/v1/responses")
     option_names = ("score_everything",)
+    min_step_count = 24  # a reply's format is not learned in fewer
     is_causal: ClassVar[bool]
 
     @classmethod

@@ -70,11 +70,9 @@ class ClassifierObjective(Objective):
         vector = super().get_vector()
         return replace_head(vector, vector.head and {**vector.head, "statistics": self.statistics})
 
-    def count_epochs(self, example_count: int) -> float:
+    def count_epochs(self, steps_per_epoch: int) -> int:
         """R needs a few hundred steps, however few rows there are."""
-        args = self.settings.args
-        steps = math.ceil(example_count / (args.world_size * args.train_batch_size * args.gradient_accumulation_steps))
-        return self.options.num_train_epochs or min(_MAX_EPOCHS, max(3, math.ceil(_MIN_STEPS / steps)))
+        return min(_MAX_EPOCHS, max(3, math.ceil(_MIN_STEPS / steps_per_epoch)))
 
     def train_examples(self) -> None:
         if self.options.is_sharded or self.options.head_learning_rate == 0:

@@ -96,7 +96,7 @@ class TrainOptions(ModelOptions, DataOptions, EncodingOptions):
         users_per_commit: How many adapters are written to the bank at a time.
         max_bytes: Choose the rank and the bits so that the adapter's two files, or a bank's vector, fit in this size.
         eval_dataset: Held-out data. An update that raises its loss by more than `gate_tolerance=` is not written.
-        gate_tolerance: The allowed increase of the held-out loss, as a fraction of it.
+        gate_tolerance: The allowed relative increase of the held-out loss. By default 0.05, and 0 on feedback.
         allow_regression: Write an update even if it raises the held-out loss.
         allow_similar_names: Accept a new name that differs from another only in case, spaces or number format.
         allow_embedding_change: Replace an embedding adapter, whose stored embeddings must then be computed again.
@@ -115,8 +115,9 @@ class TrainOptions(ModelOptions, DataOptions, EncodingOptions):
         target_modules: A list such as [q_proj,v_proj], or a regex. By default, every linear layer but the heads.
         modules_to_save: Modules to train in full. A classifier's last layer always is.
         save_basis: Store the bases in the adapter file.
-        num_train_epochs: By default 3, and for a classifier on little data enough for 400 steps, up to 20.
-        per_device_train_batch_size: Examples in a step. By default 8, and 32 for retrieval pairs.
+        num_train_epochs: By default 3, and more on a few rows.
+        per_device_train_batch_size: Examples in a step. By default 8, less for a language model on a few rows, and
+            32 for retrieval pairs.
         learning_rate: The rate for R. By default it is derived from the model.
         head_learning_rate: The rate for modules_to_save. By default it is derived too.
         optim: One of Trainer's optimizers, such as adamw_torch, in place of create_optimizer.
@@ -139,7 +140,7 @@ class TrainOptions(ModelOptions, DataOptions, EncodingOptions):
     users_per_commit: int = 64
     max_bytes: int | None = None
     eval_dataset: DatasetSource | None = None
-    gate_tolerance: float = 0.05
+    gate_tolerance: float | None = None
     allow_regression: bool = False
     allow_similar_names: bool = False
     allow_embedding_change: bool = False
@@ -221,7 +222,7 @@ class TrainOptions(ModelOptions, DataOptions, EncodingOptions):
         ):
             if (value := getattr(self, name)) is not None and not 0 < value < math.inf:
                 raise ValueError(f"`{name}=` must be above 0, not {value}.")
-        if not self.gate_tolerance >= 0:
+        if not (self.gate_tolerance or 0) >= 0:
             raise ValueError(f"`gate_tolerance=` must be at least 0, not {self.gate_tolerance}.")
 
     @property

@@ -2,13 +2,14 @@
 
 import copy
 import logging
+import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal, NamedTuple
 
 from torch.utils.data import Dataset
-from transformers import PrinterCallback, Trainer, TrainerCallback, TrainingArguments, set_seed
+from transformers import PrinterCallback, Trainer, TrainerCallback, TrainerState, TrainingArguments, set_seed
 
 from ..checkpoint.vectors import AdapterVector, get_adapter_vector, set_adapter_vector
 from ..data.rows import Example, ExampleStore, Row
@@ -21,6 +22,9 @@ from .options import TrainOptions
 from .trainer import AdapterTrainer, TrainingPrecision
 
 logger = logging.getLogger(__name__)
+GATE_TOLERANCE = 0.05
+_EPOCHS = 3
+_MAX_EPOCHS = 10
 Origin = Literal["new", "pooled", "update"]  # an untrained adapter, the pooled one, or the user's own
 
 
@@ -84,6 +88,7 @@ class Objective:
     """Supervised training. A new objective serves each update, so that no state passes between users."""
 
     rate_factor = 1.0
+    min_batch_size = 1
     head_input_size: float | None = None  # Σ|input| of a class layer on the training rows
     examples: ExampleStore
     held_out: ExampleStore | None = None
@@ -126,22 +131,50 @@ class Objective:
     def apply_gate(self) -> UpdateResult:
         """Evaluate the model's adapter. An update of the user's own must not raise the held-out loss."""
         metrics = {} if self.held_out is None else self.evaluate_examples(self.held_out)
-        is_accepted = True
-        if self.start.origin == "update" and self.metrics_before and not self.options.allow_regression:
-            is_accepted = metrics["loss"] <= (1 + self.options.gate_tolerance) * self.metrics_before["loss"]
+        is_gated = self.start.origin == "update" and self.metrics_before and not self.options.allow_regression
+        is_accepted = not (is_gated and self.is_regression(metrics))
         return UpdateResult(self.get_vector(), metrics, self.metrics_before, is_accepted)
 
-    def count_epochs(self, example_count: int) -> float:
-        return self.options.num_train_epochs or 3
+    def is_regression(self, metrics: Metrics) -> bool:
+        tolerance = GATE_TOLERANCE if self.options.gate_tolerance is None else self.options.gate_tolerance
+        return not metrics["loss"] <= (1 + tolerance) * self.metrics_before["loss"]
+
+    def plan_run(self, example_count: int) -> TrainingArguments:
+        """Return the arguments of this update, with its seed, batch size and number of epochs."""
+        args = copy.copy(self.settings.args)
+        args.seed = self.settings.seed
+        if self.settings.checkpoint is not None:  # a resumed run may have another length, but not another batch size
+            state = TrainerState.load_from_json(self.settings.checkpoint / "trainer_state.json")
+            args.per_device_train_batch_size = state.train_batch_size // max(1, args.n_gpu)
+        elif self.options.per_device_train_batch_size is None and not self.options.has_fixed_length:
+            args.per_device_train_batch_size = self.choose_batch_size(example_count)
+        step_size = args.world_size * args.train_batch_size * args.gradient_accumulation_steps
+        args.num_train_epochs = self.options.num_train_epochs or self.count_epochs(math.ceil(example_count / step_size))
+        return args
+
+    def choose_batch_size(self, example_count: int) -> int:
+        """Small batches give a few rows enough steps, at no more work."""
+        args = self.settings.args
+        if not self.task.min_step_count:
+            return self.task.default_batch_size
+        batches_per_step = args.world_size * max(1, args.n_gpu) * args.gradient_accumulation_steps
+        size = _EPOCHS * example_count // (self.task.min_step_count * batches_per_step)
+        return min(max(size, self.min_batch_size), self.task.default_batch_size)
+
+    def count_epochs(self, steps_per_epoch: int) -> int:
+        return min(max(_EPOCHS, math.ceil(self.task.min_step_count / steps_per_epoch)), _MAX_EPOCHS)
+
+    def compute_rate_factor(self, args: TrainingArguments) -> float:
+        """Return the multiple of the derived rate. A batch that `plan_run` has made smaller has a noisier gradient."""
+        batch_factor = math.sqrt(args.per_device_train_batch_size / self.settings.args.per_device_train_batch_size)
+        return self.rate_factor * self.settings.rate_factor * batch_factor
 
     def create_trainer(self, args: TrainingArguments, dataset: Dataset[Example]) -> Trainer:
         return AdapterTrainer(self.task, args, dataset, self.held_out)
 
     def run_trainer(self, dataset: Dataset[Example]) -> None:
         model = self.task.model
-        args = copy.copy(self.settings.args)
-        args.seed = self.settings.seed
-        args.num_train_epochs = self.count_epochs(len(dataset))  # type: ignore[arg-type]
+        args = self.plan_run(len(dataset))  # type: ignore[arg-type]
         if args.fp16:  # its loss scaler rejects float16 gradients
             for parameter in filter(lambda parameter: parameter.requires_grad, model.parameters()):
                 parameter.data = parameter.data.float()
@@ -169,7 +202,7 @@ class Objective:
         )
         uses_soap = not (options.optim or trainer.is_deepspeed_enabled)  # DeepSpeed flattens R
         if options.learning_rate is None:
-            groups[0]["lr"] *= self.rate_factor * self.settings.rate_factor * (1 if uses_soap else ADAMW_RATE_FACTOR)
+            groups[0]["lr"] *= self.compute_rate_factor(trainer.args) * (1 if uses_soap else ADAMW_RATE_FACTOR)
         if uses_soap:
             trainer.optimizer = create_optimizer_from_groups(self.task.model, groups)
             return

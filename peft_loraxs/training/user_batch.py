@@ -9,7 +9,7 @@ from typing import Any, cast
 
 import torch
 from torch import Tensor
-from transformers import TrainingArguments, get_scheduler
+from transformers import get_scheduler
 
 from ..checkpoint.vectors import AdapterVector, Head, VectorMetadata, attach_metadata, to_plain_tensor
 from ..data.rows import Example
@@ -165,11 +165,11 @@ def train_jointly(objectives: Mapping[str, Objective]) -> dict[str, AdapterVecto
     users = UserBatch({name: cast(AdapterVector, x.start.vector) for name, x in objectives.items()}, [], args.device)
     rate = first.options.learning_rate
     if rate is None:
-        rate = derive_rates(adapters)[0] * first.settings.rate_factor
+        rate = derive_rates(adapters)[0]
     optimizer = UserBatchOptimizer(
         users, adapters, rate, [0.0] * len(objectives), args.weight_decay, args.max_grad_norm
     )
-    optimizer.schedules = [_compute_schedule(args, _count_steps(objective)) for objective in objectives.values()]
+    optimizer.schedules = list(map(_compute_schedule, objectives.values()))
     task.model.train()
     with first.settings.precision.activate():
         for batches in zip_longest(*map(_iter_batches, objectives.values())):
@@ -202,18 +202,14 @@ def _accumulate_gradients(
 
 
 def _count_steps(objective: Objective) -> int:
-    args = objective.settings.args
+    args = objective.plan_run(len(objective.examples))
     steps_per_epoch = math.ceil(len(objective.examples) / (args.train_batch_size * args.gradient_accumulation_steps))
-    return (
-        args.max_steps
-        if args.max_steps > 0
-        else math.ceil(objective.count_epochs(len(objective.examples)) * steps_per_epoch)
-    )
+    return args.max_steps if args.max_steps > 0 else math.ceil(args.num_train_epochs * steps_per_epoch)
 
 
 def _iter_batches(objective: Objective) -> Iterator[list[Example]]:
     """Yield the examples of each step, in the order of Trainer's sampler."""
-    args = objective.settings.args
+    args = objective.plan_run(len(objective.examples))
     generators = (torch.Generator().manual_seed(objective.settings.seed + epoch) for epoch in itertools.count())
     orders = (torch.randperm(len(objective.examples), generator=generator).tolist() for generator in generators)
     steps = (
@@ -224,8 +220,11 @@ def _iter_batches(objective: Objective) -> Iterator[list[Example]]:
     return ([objective.examples[index] for index in indices] for indices in islice(steps, _count_steps(objective)))
 
 
-def _compute_schedule(args: TrainingArguments, step_count: int) -> list[float]:
+def _compute_schedule(objective: Objective) -> list[float]:
     """Return the factor of the learning rate at each step."""
+    args = objective.plan_run(len(objective.examples))
+    step_count = _count_steps(objective)
+    peak = objective.compute_rate_factor(args) if objective.options.learning_rate is None else 1.0
     optimizer = torch.optim.SGD([torch.zeros(1)], lr=1.0)
     factors = []
     scheduler = get_scheduler(
@@ -236,7 +235,7 @@ def _compute_schedule(args: TrainingArguments, step_count: int) -> list[float]:
         cast(dict, args.lr_scheduler_kwargs),
     )
     for _ in range(step_count):
-        factors.append(scheduler.get_last_lr()[0])
+        factors.append(peak * scheduler.get_last_lr()[0])
         optimizer.step()
         scheduler.step()
     return factors
