@@ -9,7 +9,7 @@ from datasets import Dataset
 from peft import AutoPeftModelForCausalLM
 from trl import SFTConfig, SFTTrainer
 
-from peft_loraxs import LoraXSConfig, create_optimizer
+from peft_loraxs import LoraXSConfig
 
 QUESTION = [{"role": "user", "content": "When do you open?"}]
 COMPLETION = [{"role": "assistant", "content": "At nine."}]
@@ -19,7 +19,6 @@ def main(model_name: str = "HuggingFaceTB/SmolLM2-135M-Instruct", directory: str
     data = Dataset.from_list([{"prompt": QUESTION, "completion": COMPLETION}] * 60)
     args = SFTConfig(directory, num_train_epochs=1, per_device_train_batch_size=1, bf16=False, save_strategy="no")
     trainer = SFTTrainer(model_name, args, train_dataset=data, peft_config=LoraXSConfig(r=16, task_type="CAUSAL_LM"))
-    trainer.optimizer = create_optimizer(trainer.model)
     trainer.train()
     trainer.save_model()
 

@@ -9,7 +9,7 @@ import torch
 from peft import AutoPeftModel, get_peft_model
 from transformers import AutoModelForImageClassification, Trainer, TrainingArguments
 
-from peft_loraxs import LoraXSConfig, create_optimizer, export_compact
+from peft_loraxs import LoraXSConfig, export_compact
 
 CLASSES = ["horizontal", "vertical"]
 
@@ -28,7 +28,6 @@ def main(model_name: str = "google/vit-base-patch16-224", directory: str = "outp
     data = [{"pixel_values": draw_stripes(label, size), "labels": label} for label in (0, 1) * 20]
     args = TrainingArguments(directory, num_train_epochs=1, per_device_train_batch_size=2, save_strategy="no")
     trainer = Trainer(model, args, train_dataset=data)
-    trainer.optimizer = create_optimizer(model)
     trainer.train()
     export_compact(model, directory, bits=4)
 

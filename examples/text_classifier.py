@@ -8,7 +8,7 @@ import sys
 from peft import get_peft_model
 from transformers import AutoModelForSequenceClassification, AutoTokenizer, Trainer, TrainingArguments, pipeline
 
-from peft_loraxs import LoraXSConfig, create_optimizer, disable_base_dropout
+from peft_loraxs import LoraXSConfig
 
 TEXTS = {
     "billing": ["I was charged twice.", "Where is my invoice?"],
@@ -21,12 +21,10 @@ def main(model_name: str = "sentence-transformers/all-MiniLM-L6-v2", directory: 
     tokenizer = AutoTokenizer.from_pretrained(model_name)
     base = AutoModelForSequenceClassification.from_pretrained(model_name, id2label=dict(enumerate(TEXTS)))
     model = get_peft_model(base, LoraXSConfig(r=16, task_type="SEQ_CLS"))  # the head is trained and saved too
-    disable_base_dropout(model)
 
     data = [{**tokenizer(text), "labels": label} for label, texts in enumerate(TEXTS.values()) for text in texts]
     args = TrainingArguments(directory, max_steps=60, save_strategy="no")
     trainer = Trainer(model, args, train_dataset=data, processing_class=tokenizer)
-    trainer.optimizer = create_optimizer(model)
     trainer.train()
     trainer.save_model()
 

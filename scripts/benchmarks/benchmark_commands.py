@@ -3,10 +3,11 @@
 feedback       DPO and KTO for two customers with opposite preferences
 retrieval      the recall of three customers' embedding adapters
 bank_training  train_bank against train_adapter
+alternatives   a customer's own adapter against examples in the prompt, and against one adapter for all
 reading        a CSV of a million rows
 distillation   the share of a LoRA's gain that its student keeps
 
-DIR has the directories banking77, sst2 and e2e, each with train.jsonl and validation.jsonl.
+DIR has the directories banking77, sst2, e2e and speakers, each with train.jsonl and validation.jsonl.
 """
 
 import argparse
@@ -18,6 +19,7 @@ import json
 import random
 import statistics
 import tempfile
+from collections import Counter
 from pathlib import Path
 from typing import Any
 
@@ -28,10 +30,11 @@ from runs import Workload, create_adamw, create_model, train_model
 from peft_loraxs.cli.main import main
 from peft_loraxs.data.columns import DataOptions, Table
 from peft_loraxs.data.labels import Labels
-from peft_loraxs.inference import Predictor
+from peft_loraxs.inference import Predictor, evaluate_adapter
 from peft_loraxs.training import train_adapter, train_bank
 
 MINILM, SMOL = "sentence-transformers/all-MiniLM-L6-v2", "HuggingFaceTB/SmolLM2-135M"
+GPT2 = "distilbert/distilgpt2"
 ADDENDS = list(itertools.product(range(2, 12), repeat=2))
 QUIET = "--disable_tqdm", "--logging_strategy", "no"
 
@@ -110,6 +113,37 @@ def measure_bank_training(options: argparse.Namespace, directory: Path) -> None:
     report_result(options.results, seconds=compare_jobs(jobs, 2))
 
 
+def measure_alternatives(options: argparse.Namespace, directory: Path) -> None:
+    """Six speakers of Shakespeare's plays. The prompt is the speaker's name, and the completion a short speech."""
+    train, held_out = (
+        [
+            {"speaker": row["speaker"], "prompt": f"{row['speaker']}:\n", "completion": row["text"]}
+            for row in read_jsonl(options.data / "speakers" / f"{split}.jsonl")
+            if len(row["text"]) <= 200
+        ]
+        for split in ("train", "validation")
+    )
+    names = [name for name, _ in Counter(row["speaker"] for row in train).most_common(6)]
+    held_out = [row for row in held_out if row["speaker"] in names]
+    own_rows = {name: [row for row in train if row["speaker"] == name] for name in names}
+    samples = {name: random.Random(0).sample(rows, min(100, len(rows))) for name, rows in own_rows.items()}
+    for row_count in (16, 100):
+        rows = [row for sample in samples.values() for row in sample[:row_count]]
+        losses = {}
+        for start, pooled_dataset in (("own", None), ("pooled", rows)):
+            bank = directory / f"{start}-{row_count}"
+            result = train_bank(GPT2, rows, bank, "speaker", eval_dataset=held_out, pooled_dataset=pooled_dataset)
+            losses[f"{start}, before"] = statistics.mean(x.metrics_before["loss"] for x in result.outcomes.values())
+            losses[f"{start}, after"] = statistics.mean(x.metrics["loss"] for x in result.outcomes.values())
+        report_result(options.results, rows=len(rows), **losses)
+    prompted_losses = []
+    for name, sample in samples.items():
+        examples = "".join(f"{row['prompt']}{row['completion']}<|endoftext|>" for row in sample[:5])
+        rows = [row | {"prompt": examples + row["prompt"]} for row in held_out if row["speaker"] == name]
+        prompted_losses.append(evaluate_adapter(bank, rows, name, compare_with_base=True)["base_loss"])
+    report_result(options.results, five_examples_in_the_prompt=statistics.mean(prompted_losses))
+
+
 def measure_reading(options: argparse.Namespace, directory: Path) -> None:
     """A CSV of a million rows: all passes over the file, against the tokenizer alone."""
     rows = read_jsonl(options.data / "banking77/train.jsonl") * 100
@@ -163,6 +197,7 @@ if __name__ == "__main__":
         measure_feedback,
         measure_retrieval,
         measure_bank_training,
+        measure_alternatives,
         measure_reading,
         measure_distillation,
     ]

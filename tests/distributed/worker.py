@@ -11,7 +11,7 @@ from accelerate.state import AcceleratorState, DistributedType, PartialState
 from peft import PeftModel, get_peft_model
 from transformers import Trainer
 
-from peft_loraxs import create_optimizer, get_adapter_vector
+from peft_loraxs import get_adapter_vector
 
 from ..helpers import (
     build_config,
@@ -28,10 +28,9 @@ OPTIONS = {"use_cpu": True, "train_sampling_strategy": "sequential", "save_strat
 
 
 def train(directory, name, base_model, ours, resume=None, **options):
-    args = build_training_args(directory / name, **OPTIONS | options)
+    optimizer = {"learning_rate": 2e-4} if ours else {"optim": "adamw_torch"}
+    args = build_training_args(directory / name, **OPTIONS | optimizer | options)
     trainer = Trainer(get_peft_model(base_model(), build_config(**SETTINGS)), args, train_dataset=build_token_rows(24))
-    if ours:
-        trainer.optimizer = create_optimizer(trainer.model)
     trainer.train(resume_from_checkpoint=resume)
     trainer.save_model()
     trainer.accelerator.wait_for_everyone()

@@ -3,9 +3,12 @@
 import sys
 from pathlib import Path
 
+import pytest
 from accelerate.state import DistributedType, PartialState
 from peft import get_peft_model
 from transformers import Trainer
+
+from peft_loraxs import create_optimizer
 
 from ..helpers import build_config, build_token_rows, build_training_args, load_base
 from .worker import OPTIONS, SETTINGS
@@ -21,14 +24,15 @@ ZERO3 = {
 }
 
 
-def train(directory, name, resume=None):
+def train(directory, name, resume=None, **overrides):
     options = OPTIONS | {"use_cpu": False, "per_device_train_batch_size": 2, "deepspeed": ZERO3, "ddp_backend": "gloo"}
-    args = build_training_args(directory / name, **options)
+    args = build_training_args(directory / name, **options | overrides)
     model = load_base(directory / "base", device_map=None)
     assert all(parameter.numel() == 0 for parameter in model.parameters())  # split before the SVD reads them
     trainer = Trainer(get_peft_model(model, build_config(**SETTINGS)), args, train_dataset=build_token_rows(24))
     trainer.train(resume_from_checkpoint=resume)
     trainer.save_model()
+    return trainer
 
 
 if __name__ == "__main__":
@@ -37,3 +41,7 @@ if __name__ == "__main__":
     directory = Path(sys.argv[1])
     train(directory, "whole-False")
     train(directory, "resumed-False", str(directory / "whole-False" / "checkpoint-3"))
+    warmup = {"type": "WarmupLR", "params": {"warmup_max_lr": "auto", "warmup_num_steps": 2}}
+    trainer = train(directory, "derived", learning_rate=2e-4, deepspeed=ZERO3 | {"scheduler": warmup})
+    derived = create_optimizer(trainer.model).param_groups[0]["lr"]
+    assert [group["lr"] for group in trainer.optimizer.param_groups] == pytest.approx([0.7 * derived, 2e-4])

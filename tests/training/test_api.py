@@ -1,5 +1,7 @@
 """The Python functions take what users have: loaded models, and datasets of any kind."""
 
+import json
+
 import datasets
 import pandas
 import pytest
@@ -57,3 +59,30 @@ def test_an_update_accepts_the_settings_of_its_adapter_and_rejects_others(tmp_pa
     for name, value in {"r": 5, "lora_alpha": 4, "target_modules": ["q_proj"], "lora_dropout": 0.0}.items():
         with pytest.raises(ValueError, match=f"made with {name} .* cannot change"):
             train_adapter(llama_dir, ROWS, tmp_path / "third", adapter=tmp_path / "first", **settings | {name: value})
+
+
+@pytest.mark.parametrize(
+    ("row_count", "options", "batch_size", "step_count"),
+    [
+        (1, {}, 1, 10),
+        (4, {}, 1, 24),
+        (16, {}, 2, 24),
+        (100, {}, 8, 39),
+        (16, {"gradient_accumulation_steps": 2}, 1, 24),
+        (16, {"num_train_epochs": 3}, 8, 6),
+        (16, {"per_device_train_batch_size": 8}, 8, 20),
+    ],
+    ids=str,
+)
+def test_a_few_rows_get_more_and_smaller_steps(tmp_path, llama_dir, row_count, options, batch_size, step_count):
+    rows = [{"prompt": f"q{index}", "completion": "x"} for index in range(row_count)]
+    train_adapter(llama_dir, rows, tmp_path, **options)
+    state = json.loads((tmp_path / f"checkpoint-{step_count}/trainer_state.json").read_text())
+    assert state["train_batch_size"] == batch_size
+
+
+def test_a_longer_resumed_run_keeps_its_batch_size(tmp_path, llama_dir):
+    rows = [{"prompt": f"q{index}", "completion": "x"} for index in range(16)]
+    train_adapter(llama_dir, rows, tmp_path)
+    train_adapter(llama_dir, rows, tmp_path, num_train_epochs=4, resume_from_checkpoint=True)
+    assert (tmp_path / "checkpoint-32").exists()

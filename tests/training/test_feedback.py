@@ -7,11 +7,11 @@ import torch
 from tokenizers.processors import TemplateProcessing
 from transformers import Trainer, TrainerState
 
-from peft_loraxs import AdapterBank
+from peft_loraxs import AdapterBank, get_adapter_vector
 from peft_loraxs.inference import evaluate_adapter
 from peft_loraxs.training import train_adapter, train_bank
 
-from ..helpers import build_tokenizer
+from ..helpers import build_tokenizer, write_jsonl
 
 PROMPTS, HELD_OUT_PROMPTS = [f"q{index}:" for index in range(8)], ["q8:", "q9:"]
 PREFERENCES = {"ann": ("xxx", "yyy"), "bob": ("yyy", "xxx")}
@@ -43,13 +43,57 @@ def test_users_with_opposite_preferences_each_move_their_own_way(tmp_path, llama
         assert result.outcomes[name].metrics["accuracy"] == 1
 
 
+@pytest.mark.parametrize("method", ["dpo", "kto"])
+def test_an_untrained_users_metrics_are_those_of_their_adapter(tmp_path, llama_dir, method):
+    rows = build_rows(method, PROMPTS)
+    train_bank(llama_dir, rows, tmp_path / "bank", "user")
+    held_out = build_rows(method, HELD_OUT_PROMPTS)
+    outcome = train_bank(None, rows[:1], tmp_path / "bank", "user", eval_dataset=held_out).outcomes["bob"]
+    losses = [
+        evaluate_adapter(tmp_path / "bank", [{"prompt": x, "completion": text} for x in HELD_OUT_PROMPTS], "bob")
+        for text in PREFERENCES["bob"]
+    ]
+    expected = {"loss": losses[0]["eval_loss"], "rejected_loss": losses[1]["eval_loss"], "accuracy": 1}
+    assert outcome.status == "unchanged"
+    assert outcome.metrics == pytest.approx(expected)
+
+
+def test_the_gate_rejects_an_update_that_ranks_correctly_but_makes_the_chosen_reply_less_likely(tmp_path, llama_dir):
+    rows = [{"user": "ann", "prompt": x, "completion": text} for x in PROMPTS for text in ("xxx", "yyy")]
+    train_bank(llama_dir, rows, tmp_path / "bank", "user")
+    pairs = [{"user": "ann", "prompt": x, "chosen": "zzz", "rejected": "yyy"} for x in PROMPTS]
+    held_out = [{"user": "ann", "prompt": x, "chosen": "xxx", "rejected": "yyy"} for x in HELD_OUT_PROMPTS]
+    outcome = train_bank(None, pairs, tmp_path / "bank", "user", eval_dataset=held_out).outcomes["ann"]
+    assert outcome.metrics["accuracy"] == 1
+    assert outcome.metrics["loss"] > outcome.metrics_before["loss"]
+    assert outcome.status == "rejected"
+
+
+def test_openais_preference_format_trains_as_its_plain_form(tmp_path, llama_dir):
+    prompt = [{"role": "system", "content": "s"}, {"role": "user", "content": "q"}]
+    chosen, rejected = ([{"role": "assistant", "content": text}] for text in ("xxx", "yyy"))
+    request = {"messages": prompt, "tools": [], "parallel_tool_calls": True}
+    rows = {
+        "openai": {"input": request, "preferred_output": chosen, "non_preferred_output": rejected},
+        "plain": {"prompt": prompt, "chosen": chosen, "rejected": rejected},
+    }
+    models = [
+        train_adapter(llama_dir, write_jsonl(tmp_path / f"{name}.jsonl", [row]), tmp_path / name, max_steps=3).model
+        for name, row in rows.items()
+    ]
+    assert get_adapter_vector(models[0]).any()
+    assert torch.equal(*map(get_adapter_vector, models))
+
+
 def test_the_reference_is_the_adapter_before_the_run(tmp_path, llama_dir):
     rows = build_rows("dpo", PROMPTS)[:8]
     train_adapter(llama_dir, rows, tmp_path / "first", max_steps=15)
     options = {"max_steps": 1, "logging_steps": 1, "save_steps": 1}
     train_adapter(None, rows, tmp_path / "second", adapter=tmp_path / "first", **options)
     state = TrainerState.load_from_json(tmp_path / "second/checkpoint-1/trainer_state.json")
-    assert state.log_history[0]["loss"] == pytest.approx(math.log(2), abs=1e-3)
+    chosen_rows = [{"prompt": row["prompt"], "completion": row["chosen"]} for row in rows]
+    chosen_loss = evaluate_adapter(tmp_path / "first", chosen_rows)["eval_loss"]
+    assert state.log_history[0]["loss"] == pytest.approx(math.log(2) + chosen_loss, abs=1e-3)
 
 
 def test_rows_that_are_all_thumbs_down_become_less_likely(tmp_path, llama_dir):

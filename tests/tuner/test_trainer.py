@@ -5,25 +5,39 @@ import torch
 from peft import PeftModel
 from transformers import Trainer
 
-from peft_loraxs import create_optimizer, get_adapter_vector
+from peft_loraxs import get_adapter_vector
 
-from ..helpers import build_adapted, build_base, build_token_rows, build_training_args, compute_deltas, compute_error
+from ..helpers import (
+    DEVICE,
+    NEEDS_AUTOCAST,
+    build_adapted,
+    build_base,
+    build_token_rows,
+    build_training_args,
+    compute_deltas,
+    compute_error,
+)
 
 
-def build_trainer(directory, ours=False, **options):
+def build_trainer(directory, **options):
     model = build_adapted(init_weights=True, modules_to_save=["norm"], lora_dropout=0.1)
-    trainer = Trainer(
+    return Trainer(
         model,
         build_training_args(directory, **options),
         train_dataset=build_token_rows(),
         eval_dataset=build_token_rows(seed=4),
     )
-    if ours:
-        trainer.optimizer = create_optimizer(model)
-    return trainer
 
 
-@pytest.mark.parametrize("options", [{}, {"ours": True}, {"ours": True, "bf16": True, "use_cpu": True}], ids=str)
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"optim": "adamw_torch"},
+        {"learning_rate": 2e-4},
+        pytest.param({"bf16": True, "use_cpu": DEVICE == "cpu"}, marks=NEEDS_AUTOCAST),
+    ],
+    ids=str,
+)
 def test_a_resumed_run_equals_an_unbroken_one(tmp_path, options):
     uninterrupted = build_trainer(
         tmp_path, save_strategy="steps", save_steps=3, warmup_steps=2, max_steps=12, **options
@@ -52,7 +66,7 @@ def test_the_best_model_is_loaded_at_the_end(tmp_path):
 def test_a_rate_far_too_low_is_reported_once(tmp_path, rate, count):
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
-        build_trainer(tmp_path, learning_rate=rate, warmup_steps=3).train()
+        build_trainer(tmp_path, learning_rate=rate, warmup_steps=3, optim="adamw_torch").train()
     messages = [str(warning.message) for warning in caught if "far too low" in str(warning.message)]
     assert len(messages) == count
     assert all("learning_rate=0." in message for message in messages)
