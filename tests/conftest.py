@@ -1,5 +1,6 @@
 import logging
 import os
+import re
 import subprocess
 import sys
 from traceback import walk_stack
@@ -11,11 +12,27 @@ os.environ["LORAXS_CACHE"] = "off"
 import pytest
 import torch
 
-from .helpers import save_base
+from .helpers import DEVICE, save_base
 
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
     os.environ["OMP_NUM_THREADS"] = "1"
+
+
+# What a simulated device lacks, and the tests that need it.
+SIMULATION_LIMITS = {
+    "autocast": r"'bf16': True|float32_head_on_a_16_bit|same_gradients\[(autocast|after inference)",
+    "kernels for experts": r"test_experts|(training|serving)/.*\[.*(mixtral|gpt_oss|moe|router loss)",
+    "quantization": r"test_quantized",
+    "pickling": r"\[pickle\]",
+}
+
+
+def pytest_collection_modifyitems(items):
+    for item in items if DEVICE.startswith("sim") else ():
+        for feature, pattern in SIMULATION_LIMITS.items():
+            if re.search(pattern, item.nodeid):
+                item.add_marker(pytest.mark.skip(reason=f"The simulated device has no {feature}"))
 
 
 @pytest.fixture(autouse=True, scope="session")

@@ -9,7 +9,6 @@ import subprocess
 import sys
 from pathlib import Path
 
-import pytest
 import tokenizers
 import torch
 import transformers as hf
@@ -20,7 +19,6 @@ from transformers.convert_slow_tokenizer import bytes_to_unicode
 from peft_loraxs import LoraXSConfig, LoraXSLayer
 
 DEVICE = os.environ.get("ACCELERATE_TORCH_DEVICE", "cuda" if torch.cuda.is_available() else "cpu")
-NEEDS_AUTOCAST = pytest.mark.skipif(DEVICE.startswith("sim"), reason="The simulated device has no autocast")
 ROOT = Path(__file__).parent.parent
 TOKENS = {"vocab_size": 128, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
 SIZES = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2, "num_attention_heads": 4}

@@ -62,7 +62,7 @@ class AdapterBank(MutableMapping[str, AdapterVector]):
         model: nn.Module,
         dtype: torch.dtype | str = torch.float32,
         adapter_name: str = "default",
-        max_revisions: int = 3,
+        max_revisions: int = 20,
     ) -> Self:
         """A new, empty bank for adapters like the model's. `dtype` may also be float16, bfloat16, "int8" or "int4"."""
         schema = BankSchema.from_model(model, adapter_name, dtype)
@@ -230,7 +230,7 @@ class AdapterBank(MutableMapping[str, AdapterVector]):
     def list_revisions(self, name: str) -> list[Revision]:
         """Return the stored revisions of an entry, oldest first. The last is the current one."""
         entries = self.store.run_read(lambda snapshot: self._read_revisions(snapshot, name))
-        return [entry.describe_revision() for entry in reversed(entries)]
+        return revisions.describe_revisions(entries)[::-1]
 
     def get_revision(self, name: str, revision: int) -> AdapterVector:
         def read_revision(snapshot: Snapshot) -> AdapterVector:
@@ -240,10 +240,13 @@ class AdapterBank(MutableMapping[str, AdapterVector]):
         return self.store.run_read(read_revision)
 
     def restore_revision(self, name: str, revision: int | None = None) -> int:
-        """Write a revision again, exactly, and return its new number. The default is the one before the current."""
+        """Write a revision again, exactly, and return its new number.
+
+        The default is the parent of the current content, so a second call goes further back.
+        """
         with self.store.begin_write() as transaction:
             entry = _select_revision(self._read_revisions(transaction, name), name, revision)
-            self._write_entries(transaction, [(encode_name(name), entry)])
+            self._write_entries(transaction, [(encode_name(name), entry._replace(parent=entry.parent or 0))])
         return transaction.settings.last_revision
 
     def set_max_revisions(self, count: int) -> None:
@@ -255,7 +258,7 @@ class AdapterBank(MutableMapping[str, AdapterVector]):
         """Newest first."""
         if (current := revisions.read_entries(snapshot, [key := encode_name(name)]).get(key)) is None:
             raise KeyError(name)
-        return [current, *revisions.read_history(snapshot, key, current.earlier_revisions)]
+        return [current, *revisions.read_history(snapshot, key, current)]
 
     # The pooled adapter
 
@@ -321,6 +324,18 @@ class AdapterBank(MutableMapping[str, AdapterVector]):
     def revoke_key(self, key_id: str) -> None:
         with self.store.begin_write() as transaction:
             keys.revoke_key(transaction, key_id)
+
+    def copy_keys(self, other: AdapterBank) -> int:
+        """Give `other` the keys of the names that both banks have, and return their number."""
+        with other.store.begin_write() as transaction:
+            transaction.settings.requires_key |= self.settings.requires_key
+            count = 0
+            for page in batched(self.store.iter_keys("key_owners"), _PAGE_SIZE):
+                names = revisions.read_entries(transaction, page).keys()
+                records = self.store.run_read(partial(keys.read_keys_of, names=names))
+                keys.add_keys(transaction, records)
+                count += len(records)
+        return count
 
     def check_key(self, key: str) -> keys.KeyAccess:
         return self.store.run_read(lambda snapshot: keys.check_key(snapshot, key), is_single_query=True)
@@ -413,12 +428,10 @@ def _require_entries(transaction: Transaction, names: Collection[bytes]) -> None
 
 
 def _select_revision(entries: list[StoredEntry], name: str, revision: int | None) -> StoredEntry:
-    matches = entries[1:] if revision is None else [entry for entry in entries if entry.revision == revision]
-    if not matches:
-        numbers = [entry.revision for entry in reversed(entries)]
-        raise ValueError(
-            f"{name!r} has no {'earlier revision' if revision is None else f'revision {revision}'}, only {numbers}."
-        )
+    number = entries[0].parent if revision is None else revision
+    if not (matches := [entry for entry in entries if entry.revision == number]):
+        missing = f"revision {number}" if revision is not None else "earlier revision of its current content"
+        raise ValueError(f"{name!r} has no {missing}, only {[entry.revision for entry in reversed(entries)]}.")
     return matches[0]
 
 

@@ -3,6 +3,7 @@
 import json
 from collections import Counter
 from pathlib import Path
+from typing import cast
 
 import safetensors.torch
 import torch
@@ -27,8 +28,7 @@ from .schema import DTYPES, BankSchema
 
 _BITS = {"int8": 8, "int4": 4}
 _SETTINGS_KEY = "settings"
-_COUNTS_KEY = "class_counts"
-_MEANS_KEY = "class_means"
+_STATISTICS_KEYS = {f"class_{name}": name for name in ClassStatistics.__annotations__}
 _SINGLE_THREAD_VALUES = 32_000  # torch splits anything larger among threads
 _SMALL_CHANGE = 0.5  # relative to the vector's norm. Rounding to 4 bits adds an error of about 0.1.
 STATISTICS_FILE = "class_statistics.safetensors"
@@ -65,9 +65,7 @@ class EntryCodec:
             return default
         tensors = rounding.decompress_tensors(safetensors.torch.load(entry.head))
         labels, problem_type = json.loads(to_bytes(tensors.pop(_SETTINGS_KEY)))
-        statistics = None
-        if _COUNTS_KEY in tensors:
-            statistics = ClassStatistics(counts=tensors.pop(_COUNTS_KEY), means=tensors.pop(_MEANS_KEY))
+        statistics = {name: tensors.pop(key) for key, name in _STATISTICS_KEYS.items() if key in tensors} or None
         settings = {"labels": labels, "problem_type": problem_type, "statistics": statistics}
         return default | {"tensors": default["tensors"] | tensors} | settings  # type: ignore[return-value]
 
@@ -90,6 +88,8 @@ class EntryCodec:
         return safetensors.torch.save(stored | {_SETTINGS_KEY: settings})
 
     def _decode_values(self, entry: StoredEntry) -> Tensor:
+        if not entry.vector:
+            return torch.zeros(self.size, dtype=get_working_dtype(self.float_dtype))
         if self.bits:
             bits = self.bits if len(entry.vector) == self.vector_bytes else 8
             return rounding.unpack_vector(entry.vector, self.schema.sizes, bits)
@@ -97,6 +97,8 @@ class EntryCodec:
 
     def _encode_values(self, vector: Tensor, previous: StoredEntry | None) -> bytes:
         values = validate_vector(vector, self.size, self.float_dtype)
+        if not (values[0] or values.any()):  # a classifier's R often stays zero
+            return b""
         if not self.bits:
             return to_bytes(values)
         values = values.cpu()
@@ -126,8 +128,7 @@ def _check_head(head: Head, default: Head | None) -> Head:
 
 
 def _get_statistics_tensors(head: Head) -> dict[str, Tensor]:
-    statistics = head.get("statistics")
-    return {_COUNTS_KEY: statistics["counts"], _MEANS_KEY: statistics["means"]} if statistics else {}
+    return {f"class_{name}": cast(Tensor, tensor) for name, tensor in (head.get("statistics") or {}).items()}
 
 
 def _find_differences(head: Head, other: Head) -> dict[str, Tensor]:
@@ -138,7 +139,7 @@ def _find_differences(head: Head, other: Head) -> dict[str, Tensor]:
 
 
 def _is_same_head(head: Head, other: Head) -> bool:
-    counts = [_get_statistics_tensors(x).get(_COUNTS_KEY, torch.empty(0)).tolist() for x in (head, other)]
+    counts = [_get_statistics_tensors(x).get("class_counts", torch.empty(0)).tolist() for x in (head, other)]
     is_same_task = head["labels"] == other["labels"] and head["problem_type"] == other["problem_type"]
     return is_same_task and counts[0] == counts[1] and not _find_differences(head, other)
 
@@ -156,17 +157,18 @@ def _widen_values(values: Tensor) -> Tensor:
 
 def write_class_statistics(directory: Path, head: Head | None) -> None:
     if head and (statistics := head.get("statistics")):
-        tensors = {"counts": statistics["counts"].clone(), "means": statistics["means"].clone()}
+        tensors = {name: cast(Tensor, tensor).clone() for name, tensor in statistics.items()}
         safetensors.torch.save_file(tensors, directory / STATISTICS_FILE)
+
+
+def read_statistics_file(directory: Path) -> ClassStatistics | None:
+    path = directory / STATISTICS_FILE
+    return cast(ClassStatistics, safetensors.torch.load_file(path)) if path.exists() else None
 
 
 def read_class_statistics(directory: Path, vector: AdapterVector) -> AdapterVector:
     """Return `vector` with the statistics in `directory`, if it has any for these classes."""
-    if vector.head is None or not (directory / STATISTICS_FILE).exists():
+    statistics = read_statistics_file(directory)
+    if vector.head is None or statistics is None or len(statistics["counts"]) != len(vector.labels or ()):
         return vector
-    tensors = safetensors.torch.load_file(directory / STATISTICS_FILE)
-    if len(tensors["counts"]) != len(vector.labels or ()):
-        return vector
-    return replace_head(
-        vector, {**vector.head, "statistics": ClassStatistics(counts=tensors["counts"], means=tensors["means"])}
-    )
+    return replace_head(vector, {**vector.head, "statistics": statistics})

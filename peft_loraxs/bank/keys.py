@@ -6,7 +6,7 @@ import json
 import re
 import secrets
 import time
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from typing import NamedTuple
@@ -33,10 +33,22 @@ def create_key(transaction: Transaction, name: bytes) -> str:
     key_id = secrets.token_hex(8)
     key = f"lxs_{key_id}_{secrets.token_hex(32)}"
     fields = {"name": decode_name(name), "sha256": _hash_key(key), "created": int(time.time())}
-    transaction.put_data("keys", {key_id.encode(): json.dumps(fields).encode()})
-    transaction.put_data("key_owners", {name: b" ".join([*_read_key_ids(transaction, [name]), key_id.encode()])})
-    transaction.settings.requires_key = True
+    add_keys(transaction, {key_id.encode(): json.dumps(fields).encode()})
     return key
+
+
+def add_keys(transaction: Transaction, records: Mapping[bytes, bytes]) -> None:
+    """`records` has the data of each key, by its id."""
+    transaction.put_data("keys", records)
+    for key_id, data in records.items():
+        name = encode_name(json.loads(data)["name"])
+        transaction.put_data("key_owners", {name: b" ".join(sorted({*_read_key_ids(transaction, [name]), key_id}))})
+        transaction.settings.requires_key = True
+
+
+def read_keys_of(snapshot: Snapshot, names: Collection[bytes]) -> dict[bytes, bytes]:
+    records = snapshot.read_records([("keys", key_id) for key_id in _read_key_ids(snapshot, names)])
+    return {key_id: record.data for (_, key_id), record in records.items()}
 
 
 def list_keys(snapshot: Snapshot) -> list[KeyInfo]:

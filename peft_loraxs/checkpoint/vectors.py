@@ -3,7 +3,7 @@
 import copy
 import math
 from collections.abc import Callable, Iterator, Sequence
-from typing import TYPE_CHECKING, NotRequired, Self, TypedDict
+from typing import TYPE_CHECKING, NotRequired, Self, TypedDict, cast
 
 import torch
 from torch import Tensor, nn
@@ -30,6 +30,8 @@ class ClassStatistics(TypedDict):
 
     counts: Tensor  # (classes,)
     means: Tensor  # (classes, features)
+    thresholds: NotRequired[Tensor]  # (classes,): the squared distance from a mean past which a text is out of scope
+    scale: NotRequired[Tensor]  # (1,): the factor by which calibration has multiplied the last layer
 
 
 class Head(TypedDict):
@@ -189,7 +191,8 @@ def replace_classes(head: Head, labels: Sequence[str], class_layer: str, indices
         for key, tensor in head["tensors"].items()
     }
     if statistics := head.get("statistics"):
-        statistics = {"counts": select_rows(statistics["counts"]), "means": select_rows(statistics["means"])}
+        selected = {key: x if key == "scale" else select_rows(cast(Tensor, x)) for key, x in statistics.items()}
+        statistics = cast(ClassStatistics, selected)
     return {**head, "tensors": tensors, "labels": list(labels), "statistics": statistics}
 
 

@@ -21,14 +21,18 @@ _ACTIONS = {
     "join": (("others+",), "Add the entries of other banks of the same kind."),
     "backup": (("copy",), "Copy the bank to a new file or URL. Writers may continue meanwhile."),
     "history": (("name",), "Print an entry's revisions, oldest first."),
-    "rollback": (("name", "revision?"), "Restore a revision as a new one. By default, the one before the current."),
+    "rollback": (("name", "revision?"), "Restore a revision as a new one. By default, the current one's parent."),
     "key create": (("name",), "Print a new API key that opens only this name."),
     "key list": ((), "Print each key's id and name."),
     "key revoke": (("key_id",), "Revoke a key."),
+    "key copy": (("other",), "Give another bank the keys of the names that both have."),
+    "class rename": (("name", "old", "new"), "Rename a class of an entry."),
+    "class merge": (("name", "target", "sources+"), "Merge classes of an entry into another of its classes."),
+    "class remove": (("name", "class"), "Remove a class of an entry."),
     "pooled share": ((), "Let new users start from the pooled adapter of a bank from version 0.3 or earlier."),
     "pooled remove": ((), "Erase the pooled adapter, and a shared head that was trained with it."),
 }
-_READING_ACTIONS = ("list", "show", "export", "backup", "history", "key list")
+_READING_ACTIONS = ("list", "show", "export", "backup", "history", "key list", "key copy")
 
 
 def run_bank(arguments: list[str]) -> None:
@@ -46,7 +50,8 @@ def _build_parser() -> argparse.ArgumentParser:
     parser = RedactingParser("loraxs bank")
     groups = {"": parser.add_subparsers(required=True)}
     for name, summary in {
-        "key": "Create, list and revoke API keys.",
+        "key": "Create, list, revoke and copy API keys.",
+        "class": "Rename, merge or remove a classifier's classes.",
         "pooled": "Share or remove the pooled adapter.",
     }.items():
         groups[name] = groups[""].add_parser(name, help=summary).add_subparsers(required=True)
@@ -66,6 +71,16 @@ def _build_parser() -> argparse.ArgumentParser:
                 "--allow_similar_names", action="store_true", help="Accept a second spelling of a name."
             )
     return parser
+
+
+def _edit_classes(bank: AdapterBank, options: argparse.Namespace) -> int:
+    from ..training import merge_classes, remove_class, rename_class  # imports Trainer, which other actions need not
+
+    if options.action == "class rename":
+        return rename_class(bank, options.name, options.old, options.new)
+    if options.action == "class merge":
+        return merge_classes(bank, options.name, options.target, options.sources)
+    return remove_class(bank, options.name, getattr(options, "class"))
 
 
 def _run_action(bank: AdapterBank, options: argparse.Namespace) -> None:
@@ -92,7 +107,8 @@ def _run_action(bank: AdapterBank, options: argparse.Namespace) -> None:
         case "history":
             for revision in bank.list_revisions(options.name):
                 time = revision.time and revision.time.isoformat()
-                print(json.dumps({"revision": revision.number, "time": time, "bytes": revision.size_bytes}))
+                fields = {"revision": revision.number, "time": time, "bytes": revision.size_bytes}
+                print(json.dumps(fields | {"parent": revision.parent}))
         case "rollback":
             print(f"Restored as revision {bank.restore_revision(options.name, options.revision)}")
         case "key create":
@@ -104,6 +120,11 @@ def _run_action(bank: AdapterBank, options: argparse.Namespace) -> None:
                 print(json.dumps(asdict(info) | {"created": info.created.isoformat()}))
         case "key revoke":
             bank.revoke_key(options.key_id)
+        case "key copy":
+            with AdapterBank.open(options.other) as other:
+                print(f"Copied {bank.copy_keys(other):,} keys")
+        case "class rename" | "class merge" | "class remove":
+            print(f"Written as revision {_edit_classes(bank, options)}")
         case "pooled share":
             bank.share_pooled()
         case "pooled remove":

@@ -5,6 +5,7 @@ import signal
 import statistics
 import sys
 from collections import Counter, defaultdict
+from collections.abc import Iterable
 from dataclasses import fields
 from pathlib import Path
 from typing import Any
@@ -16,7 +17,7 @@ from ..data.columns import DataOptions, Table
 from ..data.rows import Row
 from ..data.tables import check_output_file
 from ..files import read_loraxs_adapter
-from ..inference import Predictor, evaluate_adapter, inspection
+from ..inference import Predictor, evaluate_adapter, evaluate_bank, inspection
 from ..inference.conversion import convert_adapter, convert_checkpoint
 from ..inference.evaluation import EvaluationOptions
 from ..inference.loading import ModelOptions, open_bank
@@ -45,7 +46,43 @@ Every field of transformers' TrainingArguments is a flag too. `loraxs train --he
 
 
 def run_evaluate(arguments: list[str]) -> None:
-    print(json.dumps(evaluate_adapter(**parse_flags("evaluate", arguments, evaluate_adapter, EvaluationOptions))))
+    _print_metrics(**parse_flags("evaluate", arguments, _print_metrics, EvaluationOptions))
+
+
+def _print_metrics(
+    adapter: str,
+    dataset: str,
+    name: str | None = None,
+    adapter_column: str | None = None,
+    compare_with_base: bool = False,
+    **options: Any,
+) -> None:
+    """Print an adapter's loss on a dataset, with a classifier's accuracy or an embedding adapter's recall.
+
+    Args:
+        adapter: An adapter's directory or Hub id, or a bank.
+        dataset: A file, a dataset directory or a Hub id.
+        name: The entry of that bank.
+        adapter_column: Evaluate each entry of that bank on the rows that name it in this column, and print the mean.
+        compare_with_base: Also give the base model's results.
+    """
+    if adapter_column is None:
+        print(json.dumps(evaluate_adapter(adapter, dataset, name, compare_with_base, **options)))
+        return
+    if name is not None:
+        raise ValueError("Pass either `name=` or `adapter_column=`.")
+    results = evaluate_bank(adapter, dataset, adapter_column, compare_with_base, **options)
+    for entry_name, metrics in results.items():
+        print(json.dumps({"adapter": entry_name} | metrics))
+    print(json.dumps({"users": len(results)} | _compute_means(results.values())))
+
+
+def _compute_means(reports: Iterable[dict[str, float]]) -> dict[str, float]:
+    columns = defaultdict(list)
+    for report in reports:
+        for name, value in report.items():
+            columns[f"mean_{name}"].append(value)
+    return {name: statistics.fmean(values) for name, values in columns.items()}
 
 
 def run_export(arguments: list[str]) -> None:
@@ -86,6 +123,7 @@ def _print_predictions(
     dataset: str | None = None,
     dataset_test_split: str = "test",
     output_file: str | None = None,
+    adapter_column: str | None = None,
     chat: bool | None = None,
     max_new_tokens: int = 64,
     compare_with_base: bool = False,
@@ -100,6 +138,7 @@ def _print_predictions(
         dataset: A file of inputs, in any format that `loraxs train` reads.
         dataset_test_split: The split of a Hub dataset.
         output_file: A new .csv, .tsv, .jsonl or .json file for the dataset's rows with their predictions.
+        adapter_column: The dataset's column that names each row's entry of the bank.
         chat: Send a prompt as a user's message. By default, if the adapter was trained on conversations.
         max_new_tokens: The longest completion.
         compare_with_base: Also give the base model's prediction.
@@ -107,13 +146,15 @@ def _print_predictions(
     data_options = DataOptions(**{x.name: options.pop(x.name) for x in fields(DataOptions) if x.name in options})
     if bool(prompt) == bool(dataset) or bool(dataset) != bool(output_file):
         raise ValueError("Pass a --prompt that is not empty, or else both --dataset and --output_file.")
+    if adapter_column and not dataset:
+        raise ValueError("`adapter_column=` has no effect without `dataset=`. Leave it out.")
     if output_file:
         check_output_file(Path(output_file))
     predictor = Predictor.from_pretrained(adapter, **options)
     compare = compare_with_base and predictor.task.has_comparable_base()
     prediction_options = PredictionOptions(max_new_tokens, chat)
     if dataset and output_file:
-        table = Table(data_options, dataset, dataset_test_split, inputs_for=predictor.task.inputs_for)
+        table = Table(data_options, dataset, dataset_test_split, None, predictor.task.inputs_for, adapter_column)
         row_count = predictor.predict_file(table, Path(output_file), prediction_options, compare)
         print(f"Wrote {row_count:,} rows to {output_file}")
         return
@@ -197,18 +238,19 @@ def run_train(arguments: list[str]) -> None:
 
 def _print_report(outcomes: dict[str, Any], has_held_out: bool) -> None:
     """Print a line of JSON for each user, then one with the totals and the means."""
-    columns = defaultdict(list)
+    reports = []
     for outcome in outcomes.values():
         metrics = (outcome.metrics or {}) | {f"{name}_before": x for name, x in (outcome.metrics_before or {}).items()}
         is_unmeasured = has_held_out and not metrics and not outcome.error
         details = {
             "revision": outcome.revision,
+            "is_r_trained": outcome.is_r_trained if outcome.status in ("created", "updated") else None,
+            "added_classes": outcome.added_classes or None,
             "error": outcome.error and format_flags(outcome.error),
             "note": "no held-out rows" if is_unmeasured else None,
         }
         details = {name: value for name, value in details.items() if value is not None}
         print(json.dumps({"adapter": outcome.name, "status": outcome.status} | metrics | details))
-        for name, value in metrics.items():
-            columns[f"mean_{name}"].append(value)
+        reports.append(metrics)
     totals = {"users": len(outcomes), **Counter[str](outcome.status for outcome in outcomes.values())}
-    print(json.dumps(totals | {name: statistics.fmean(values) for name, values in columns.items()}))
+    print(json.dumps(totals | _compute_means(reports)))

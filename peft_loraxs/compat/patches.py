@@ -240,7 +240,7 @@ def _add_peft_type(name: str) -> PeftType:
         member = str.__new__(PeftType, name)
         member._name_ = member._value_ = name
         member._sort_order_ = len(PeftType)  # type: ignore[attr-defined]
-        member.__objclass__ = PeftType
+        member.__objclass__ = PeftType  # type: ignore[attr-defined]
         type.__setattr__(PeftType, name, member)
         PeftType._member_names_.append(name)
         PeftType._member_map_[name] = PeftType._value2member_map_[name] = member

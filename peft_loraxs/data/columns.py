@@ -13,7 +13,7 @@ from ..files.directories import reject_password
 from . import conversations
 from .conversations import Message, add_system_message, to_messages
 from .delimited import Layout
-from .rows import DatasetSource, Row, is_blank, normalize_column_name
+from .rows import DatasetSource, Row, UserRows, is_blank, normalize_column_name
 from .tables import read_rows
 
 logger = logging.getLogger(__name__)
@@ -21,7 +21,7 @@ logger = logging.getLogger(__name__)
 _TEXT_COLUMNS = (
     *(("sentence1", "sentence2"), ("sentence_1", "sentence_2"), ("text1", "text2"), ("text_1", "text_2")),
     *(("text_a", "text_b"), ("text", "text_pair"), ("premise", "hypothesis"), ("question1", "question2")),
-    *(("question", "sentence"), ("question", "passage"), ("text",), ("sentence",)),
+    *(("question", "sentence"), ("question", "passage"), ("query", "document"), ("text",), ("sentence",)),
 )
 _NO_INPUT = re.compile(r"|(.*_)?(id|idx|index|uid|uuid|guid)|unnamed.*|__.*|#|no\.?|row|.*label.*|.*[12]|split")
 _NAMES_OF_ROLE = {
@@ -76,7 +76,7 @@ _EXTRAS = {
 }
 _EXPECTED = (
     "It needs `messages`; `instruction` and `output`; `prompt` and `completion`; a text and a `label`; `text`; "
-    "`prompt`, `chosen` and `rejected`; or `query` and `document`. "
+    "`prompt`, `chosen` and `rejected`; or `query` and `document`, with or without a `label`. "
     "Flags such as `text_column=`, `text_pair_column=` and `label_column=` can name other columns."
 )
 
@@ -234,7 +234,9 @@ class Table:
             columns.setdefault("prompt", columns["instruction"])
         if "label" in columns and self._has_ratings and ("label" in self.named or "rating" not in columns):
             columns["rating"] = columns["label"]
-        pairs = [] if "label" in columns else [{"query", "document", "negative"}, {"query", "document"}]
+        pairs = [{"query", "document", "negative"}, {"query", "document"}]
+        if "label" in columns:
+            pairs = [{"query", "document", "label"}]
         for roles in FEEDBACK_COLUMNS + pairs:
             if columns.keys() >= roles >= self.named.keys() - {"label"}:
                 return {role: name for role, name in columns.items() if role in roles}
@@ -286,7 +288,7 @@ class Table:
 
     def _reject_bad_example(self, values: dict[str, Any]) -> None:
         """A flag that names the target's column says that the other columns are to be ignored."""
-        if "query" in self.columns:
+        if "query" in self.columns and "label" not in self.columns:
             for name in values.keys() & _SCORE_COLUMNS - set(self.columns.values()):
                 text = str(values[name]).strip().replace(",", ".")
                 is_low = re.fullmatch(r"-?\d*\.?\d+(e-?\d+)?", text) and float(text) < _MIN_POSITIVE_SCORE
@@ -333,6 +335,13 @@ def sample_rows(rows: Iterable[Row], size: int) -> list[Row]:
         if (index := generator.randrange(count)) < size:
             sample[index] = row
     return sample
+
+
+def read_user_rows(store: UserRows, name: str, limit: int | None) -> list[Row]:
+    rows = list(store.iter_rows(name)) if limit is None else sample_rows(store.iter_rows(name), limit)
+    if errors := [row.error for row in rows if row.error]:
+        raise ValueError(errors[0])
+    return rows
 
 
 def _flatten_openai_input(row: Row) -> Row:

@@ -100,9 +100,11 @@ class Labels:
     def encode_label(self, row: Row, allow_unknown: bool = False) -> int | float | list[float] | None:
         """What the model takes as `labels`, or None for an unlabelled row. An unknown class is -1, if allowed."""
         if self.is_relevance:
-            if (relevance := normalize_label(_get_single_label(row))) not in (0, 1):
-                raise ValueError(f"{row.location} has the label {relevance!r}, and a reranker takes 0 or 1.")
-            return [float(relevance)]
+            text = _get_single_label(row)
+            relevance = {"true": 1.0, "false": 0.0}.get(text.lower(), _parse_number(row, text))
+            if relevance is None or not 0 <= relevance <= 1:
+                raise ValueError(f"{row.location} has the label {text!r}, and a reranker takes a number from 0 to 1.")
+            return [relevance]
         if self.problem_type == MULTIPLE:
             chosen = {self._require_index(row, name, allow_unknown) for name in _get_label_list(row)}
             return [float(index in chosen) for index in range(len(self.classes or []))]
@@ -130,6 +132,7 @@ class Classification:
     probabilities: dict[str, float] | None = None
     labels: list[str] | None = None  # where several classes can apply: those with a probability above 0.5
     score: float | None = None  # of a regressor or a reranker
+    is_out_of_scope: bool | None = None  # whether the text is unlike every class. None for an uncalibrated adapter.
 
     @classmethod
     def from_logits(cls, logits: Tensor, labels: Labels) -> Classification:
@@ -155,12 +158,12 @@ class Classification:
 
     def to_dict(self, with_probabilities: bool = False) -> dict[str, object]:
         if self.labels is not None:
-            return {"labels": self.labels, "probabilities": self.probabilities}
+            return {"labels": self.labels, "probabilities": self.probabilities, "is_out_of_scope": self.is_out_of_scope}
         fields: dict[str, object] = {} if self.score is None else {"score": self.score}
         if self.label is not None and self.probabilities is not None:
             fields |= {"label": self.label, "probability": self.probabilities[self.label]}
             fields |= {"probabilities": self.probabilities} if with_probabilities else {}
-        return fields
+        return fields | ({"is_out_of_scope": self.is_out_of_scope} if self.score is None else {})
 
 
 @dataclass

@@ -7,6 +7,7 @@ import io
 import json
 import os
 import re
+import tempfile
 import zipfile
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -224,19 +225,29 @@ def check_output_file(path: Path) -> None:
         raise FileExistsError(f"{path} exists. Choose another `output_file=`.")
 
 
-def write_rows(path: Path, columns: Sequence[str], rows: Iterable[dict[str, Any]]) -> None:
-    """The file is written atomically."""
+def write_rows(path: Path, columns: Iterable[str], rows: Iterable[dict[str, Any]]) -> None:
+    """The file is written atomically. A table has `columns`, and then any others of its rows."""
     with stage_files(path.parent) as staging, (staging / path.name).open("w", encoding="utf-8", newline="") as file:
         if delimiter := _DELIMITERS.get(path.suffix.lower()):
-            writer = csv.writer(file, delimiter=delimiter)
-            writer.writerow(map(_escape_cell, columns))
-            writer.writerows([_escape_cell(row.get(column)) for column in columns] for row in rows)
+            _write_table(file, delimiter, dict.fromkeys(columns), rows)
         elif path.suffix.lower() == ".jsonl":
             file.writelines(_format_json(row) + "\n" for row in rows)
         else:
             file.write("[")
             file.writelines(("\n" if index == 0 else ",\n") + _format_json(row) for index, row in enumerate(rows))
             file.write("\n]\n")
+
+
+def _write_table(file: TextIO, delimiter: str, columns: dict[str, None], rows: Iterable[dict[str, Any]]) -> None:
+    """The rows wait on disk, since the header is known only after the last one."""
+    with tempfile.TemporaryFile("w+", encoding="utf-8") as buffer:
+        for row in rows:
+            columns |= dict.fromkeys(row)
+            print(json.dumps(row, default=str), file=buffer)
+        buffer.seek(0)
+        writer = csv.writer(file, delimiter=delimiter)
+        writer.writerow(map(_escape_cell, columns))
+        writer.writerows([_escape_cell(row.get(column)) for column in columns] for row in map(json.loads, buffer))
 
 
 def _format_json(value: object) -> str:

@@ -1,7 +1,7 @@
-"""Using adapters: `Predictor` and `evaluate_adapter`."""
+"""Using adapters: `Predictor`, `evaluate_adapter` and `evaluate_bank`."""
 
 from ..data.labels import Classification
-from .evaluation import evaluate_adapter
+from .evaluation import evaluate_adapter, evaluate_bank
 from .predictor import Predictor
 
-__all__ = ["Classification", "Predictor", "evaluate_adapter"]
+__all__ = ["Classification", "Predictor", "evaluate_adapter", "evaluate_bank"]

@@ -4,7 +4,7 @@ import copy
 import json
 import os
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Literal, NamedTuple, TypeAlias
 
@@ -15,6 +15,7 @@ from peft import PeftConfig, PeftModel
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from ..bank import AdapterBank, is_bank_location
+from ..bank.entries import read_statistics_file
 from ..checkpoint.base_check import allow_other_base
 from ..checkpoint.vectors import set_adapter_vector
 from ..config import LoraXSConfig
@@ -78,7 +79,11 @@ class ModelOptions:
             if isinstance(source, torch.nn.Module)
             else self._load_checkpoint(os.fspath(source), config)
         )
-        return base if device is None or is_placed(base) else base.to(device)
+        if device is not None and not is_placed(base):
+            attributes = {name: vars(parameter) for name, parameter in base.named_parameters()}
+            for name, parameter in base.to(device).named_parameters():
+                vars(parameter).update(attributes.get(name, {}))  # on some devices, a move creates new parameters
+        return base
 
     def _load_checkpoint(self, name: str, config: PeftConfig) -> PreTrainedModel:
         dtype = self.dtype or ("auto" if torch.cuda.is_available() else "float32")
@@ -116,7 +121,8 @@ class ModelOptions:
         return tokenizer
 
     def load_task(self, loaded: LoadedAdapter, options: EncodingOptions) -> Task:
-        return create_task(loaded.model, self.load_tokenizer(loaded.model, loaded.directory), options)
+        task = create_task(loaded.model, self.load_tokenizer(loaded.model, loaded.directory), options)
+        return replace(task, statistics=read_statistics_file(loaded.directory)) if loaded.directory else task
 
     def load_base_for_directory(
         self, directory: Path, device: torch.device | None = None

@@ -1,9 +1,9 @@
 """Generates, classifies and embeds texts, each with its own adapter."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass
-from itertools import batched, chain
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, replace
+from itertools import batched
 from pathlib import Path
 from typing import Literal, Self
 
@@ -22,6 +22,7 @@ from ..data.tables import write_rows
 from ..mixed_batch.calls import route_adapter_names
 from ..mixed_batch.planning import BASE
 from ..tasks.base import EncodingOptions, PredictionOptions, Task
+from ..tasks.reranking import RankedDocument, rank_results
 from .loading import AdapterSource, ModelOptions
 
 AdapterNames = Sequence[str | AdapterVector] | str | None  # a vector was read from the bank earlier
@@ -89,6 +90,14 @@ class Predictor:
             self._build_rows("classification", texts, text_pairs), adapter_names, PredictionOptions()
         )
 
+    def rank_documents(
+        self, query: str, documents: Sequence[str], adapter_name: str | None = None
+    ) -> list[RankedDocument]:
+        """Return the `index` and the `relevance_score` of each document, best first."""
+        if isinstance(documents, str):
+            raise TypeError("`documents` must be a list of texts, not one string.")
+        return rank_results(self.classify_texts([query] * len(documents), adapter_name, documents))
+
     def embed_texts(
         self,
         texts: Sequence[str],
@@ -126,18 +135,26 @@ class Predictor:
         """Return the columns of each row's prediction."""
         if "text_pair" in rows[0].values and not any("text_pair" in roles for roles in self.task.columns):
             raise ValueError("`text_pair=` is for classifiers.")
-        # Any PEFT adapter can be disabled, but not all can take adapter_names.
-        with self.model.disable_adapter() if use_base and self.bank is None else nullcontext():
-            predictions = self.predict_rows(rows, BASE if use_base and self.bank is not None else None, options)
+        names = [row.values["adapter"] for row in rows] if "adapter" in rows[0].values else None
+        if use_base and self.bank is None:
+            with self.model.disable_adapter():  # any PEFT adapter can be disabled, but not all can take adapter_names
+                base = Predictor(replace(self.task, statistics=None), batch_size=self.batch_size)
+                predictions = base.predict_rows(rows, None, options)
+        else:
+            predictions = self.predict_rows(rows, BASE if use_base else names, options)
         return list(map(self.task.format_prediction, predictions))
 
     def predict_file(
         self, table: Table, path: Path, options: PredictionOptions, compare_with_base: bool = False
     ) -> int:
         """Write the table's rows with their predictions to a new file, and return their number."""
+        if "adapter" in table.columns and (self.bank is None or self.name is not None):
+            raise ValueError("`adapter_column=` needs a bank as `adapter=`, and no `name=`.")
         columns: dict[str, None] = {}
         row_count = 0
         for row in table:  # so that a bad row is found before any prediction
+            if row.error:
+                raise ValueError(row.error)
             columns.update(dict.fromkeys(row.as_typed or ()))
             row_count += 1
         used_names = set(map(normalize_column_name, columns))
@@ -150,9 +167,7 @@ class Predictor:
                     fields |= {f"base_{key}": value for key, value in baseline.items()}
                     yield (row.as_typed or {}) | {_find_unused_name(key, used_names): x for key, x in fields.items()}
 
-        output_rows = iter(tqdm(iter_output_rows(), total=row_count, unit="row"))
-        first = next(output_rows)
-        write_rows(path, list(columns | first), chain([first], output_rows))
+        write_rows(path, columns, tqdm(iter_output_rows(), total=row_count, unit="row"))
         return row_count
 
     def route_adapters(self, adapters: Sequence[str | AdapterVector]) -> AbstractContextManager[None]:

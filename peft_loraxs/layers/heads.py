@@ -1,7 +1,7 @@
 """Task heads: which modules they are, an adapter's own copies of them, their classes and their input features."""
 
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 from peft import PeftModel
@@ -12,9 +12,10 @@ from torch.nn.functional import normalize
 from transformers import PreTrainedModel
 
 from ..compat.patches import is_from_checkpoint
-from ..compat.torch_internals import get_children, get_direct_parameters
+from ..compat.torch_internals import get_children, get_direct_parameters, has_forward_hook
 from ..compat.weights import get_full_shape
 from ..config import LoraXSConfig
+from .route import current
 
 _HEAD_NAMES = {"pooler", "lm_head", "classifier", "pre_classifier", "score", "qa_outputs"}
 
@@ -129,6 +130,25 @@ def get_class_layer(model: nn.Module, adapter_name: str) -> tuple[str, nn.Linear
             if f"{name}.".startswith(f"{prefix}."):
                 return name, module.get_submodule(name[len(prefix) + 1 :])  # type: ignore[return-value]
     return None
+
+
+def register_feature_hooks(model: PreTrainedModel) -> int:
+    """Let the class layer return its input within `current.returns_features`, and return that input's width.
+
+    The features then reach the caller as the logits do, through any routing of a mixed batch.
+    """
+    name = get_class_layer_name(model) or ""
+    layers = [get_base_modules(model, with_saved=True)[name]]
+    layers += [found[1] for adapter in model.peft_config if (found := get_class_layer(model, adapter))]
+    for layer in layers:
+        if not has_forward_hook(layer, _FeatureHook):
+            layer.register_forward_hook(_FeatureHook())
+    return cast(nn.Linear, layers[0]).in_features
+
+
+class _FeatureHook:
+    def __call__(self, layer: nn.Module, args: tuple[Tensor, ...], logits: Tensor) -> Tensor:
+        return torch.cat([args[0], logits], dim=-1) if current.returns_features else logits
 
 
 def get_class_count(model: nn.Module, tensors: Mapping[str, Tensor]) -> int | None:

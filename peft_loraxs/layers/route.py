@@ -54,6 +54,7 @@ class _CallState(threading.local):
 
     route: AdapterRoute | None = None
     prepared: dict | None = None  # during `generate`: see `layers/products.py`
+    returns_features: bool = False  # whether a class layer puts its input before its logits
     token_states: tuple[Tensor, Tensor | None] | None = None  # from the body to the head: see layers/heads.py
 
 

@@ -61,7 +61,7 @@ def configure_trainer(trainer: Trainer, default: Optimizer, traits: TrainerTrait
 
 def _derive_new_head_rates(model: nn.Module) -> dict[nn.Parameter, float]:
     """The adapted model may be part of another, such as a `CrossEncoder`."""
-    rates = {}
+    rates: dict[nn.Parameter, float] = {}
     for root in model.modules():
         is_adapted = isinstance(root, PreTrainedModel) and "peft_config" in vars(root)
         if is_adapted and (parameters := find_new_head_parameters(root)):

@@ -17,6 +17,7 @@ from starlette.types import ASGIApp
 
 from ..bank import AdapterBank
 from ..bank.attachment import attach_bank
+from ..bank.entries import read_class_statistics
 from ..bank.schema import BankSchema
 from ..checkpoint.vectors import get_adapter_vector
 from ..config import LoraXSConfig
@@ -36,7 +37,7 @@ from .responses import create_response
 from .schemas import RequestError
 
 _DRAIN_TIMEOUT_SECONDS = 30
-_POST_PATHS = [path for task_class in TASKS for path in task_class.routes]
+_POST_PATHS = sorted({path for task_class in TASKS for path in task_class.routes})
 Handler = Callable[[RequestContext], Awaitable[Response]]
 
 
@@ -70,7 +71,8 @@ def create_app(adapter: AdapterSource, vllm_arguments: Sequence[str] = (), **opt
     if bank is None:
         path = Path(str(adapter)).expanduser()
         names = path.resolve().name if path.exists() else str(adapter), str(adapter)
-        catalog.adapters = dict.fromkeys(names, get_adapter_vector(predictor.model).cpu())
+        vector = read_class_statistics(path, get_adapter_vector(predictor.model).cpu())
+        catalog.adapters = dict.fromkeys(names, vector)
     handlers = _create_handlers(predictor, engine, catalog)
     if settings.engine == "vllm":
         predictor.model.to("meta")  # vLLM loads its own weights
@@ -124,6 +126,7 @@ def _create_handlers(predictor: Predictor, engine: Engine | None, catalog: Catal
         handlers = {
             "/v1/classify": encoder.classify_texts,
             "/classify": encoder.classify_texts,
+            "/v1/rerank": encoder.rank_documents,
             "/v1/embeddings": encoder.embed_texts,
         }
     else:

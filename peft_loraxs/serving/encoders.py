@@ -1,12 +1,14 @@
-"""`/v1/classify` and `/v1/embeddings`: the texts of concurrent requests share batches of `Predictor`."""
+"""`/v1/classify`, `/v1/rerank` and `/v1/embeddings`: the texts of concurrent requests share batches."""
 
 import asyncio
 import base64
 import math
 import threading
+import uuid
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from typing import cast
 
 from starlette.responses import JSONResponse, Response
 from torch import Tensor
@@ -17,11 +19,14 @@ from ..data.labels import Classification
 from ..data.rows import Example, Row
 from ..inference.predictor import Predictor, build_text_rows
 from ..tasks.base import PredictionOptions
+from ..tasks.reranking import RerankingTask, rank_results
 from .admission import RequestContext, ServerMetrics
 from .completions import describe_adapter
 from .engines import NonFiniteOutputError
 from .fairness import FairSlots
-from .schemas import ClassificationRequest, EmbeddingRequest, Json, RequestError, to_list
+from .schemas import ClassificationRequest, EmbeddingRequest, Json, RequestError, RerankRequest, to_list
+
+_MAX_QUERY_CHARACTERS = 2_000_000  # the query is tokenized once for each document
 
 
 class EncoderService:
@@ -47,6 +52,27 @@ class EncoderService:
         rows = build_text_rows(texts, text_pairs)
         return await self._create_response(context, rows, PredictionOptions(), request.truncate, _format_classification)
 
+    async def rank_documents(self, context: RequestContext) -> Response:
+        request = RerankRequest.from_body(context.body)
+        if context.adapter.vector is None and cast(RerankingTask, self.task).get_base_labels() is None:
+            raise RequestError(400, "`model` must name an adapter, since the base model is not a reranker.")
+        if len(request.query) * len(request.documents) > _MAX_QUERY_CHARACTERS:
+            raise RequestError(
+                400, f"The length of `query` times the number of `documents` may be {_MAX_QUERY_CHARACTERS:,}."
+            )
+        texts = [x if isinstance(x, str) else x.get("text", "") for x in request.documents]
+        rows = build_text_rows([request.query] * len(texts), texts)
+        predictions, usage = await self._predict_rows(context, rows, PredictionOptions(), request.truncate)
+        if any("score" not in _format_classification(prediction) for prediction in predictions):
+            raise RequestError(400, "This adapter has several classes, so it cannot rank documents.")
+        results = [
+            ranked._asdict() | ({"document": {"text": texts[ranked.index]}} if request.return_documents else {})
+            for ranked in rank_results(predictions)[: request.top_n]
+        ]
+        return JSONResponse(
+            {"id": uuid.uuid4().hex, "results": results, "usage": usage} | describe_adapter(context.adapter)
+        )
+
     async def embed_texts(self, context: RequestContext) -> Response:
         request = EmbeddingRequest.from_body(context.body)
         if request.dimensions not in (None, self.task.root.config.hidden_size):
@@ -65,15 +91,22 @@ class EncoderService:
         truncate: bool,
         format_result: Callable,
     ) -> Response:
+        results, usage = await self._predict_rows(context, rows, options, truncate)
+        data = [{"index": index} | format_result(result) for index, result in enumerate(results)]
+        return JSONResponse({"object": "list", "data": data, "usage": usage} | describe_adapter(context.adapter))
+
+    async def _predict_rows(
+        self, context: RequestContext, rows: list[Row], options: PredictionOptions, truncate: bool
+    ) -> tuple[list, Json]:
+        """Return the prediction of each row, and the request's `usage`."""
         examples = await asyncio.to_thread(self._tokenize_rows, rows, options, truncate)
         # Slots are granted in order of arrival, so texts of similar length share a batch.
         order = sorted(range(len(examples)), key=lambda index: len(examples[index]["input_ids"]))
         results = await asyncio.gather(*(self._predict_example(examples[index], context) for index in order))
-        data = [{"index": index} | format_result(result) for index, result in sorted(zip(order, results, strict=True))]
         token_count = sum(len(example["input_ids"]) for example in examples)
         self.metrics.tokens.labels("prompt").inc(token_count)
         usage = {"prompt_tokens": token_count, "total_tokens": token_count}
-        return JSONResponse({"object": "list", "data": data, "usage": usage} | describe_adapter(context.adapter))
+        return [result for _, result in sorted(zip(order, results, strict=True))], usage
 
     def _tokenize_rows(self, rows: list[Row], options: PredictionOptions, truncate: bool) -> list[Example]:
         with self._tokenizer_lock:

@@ -139,6 +139,16 @@ class ClassificationRequest(Request):
     truncate: bool = False
 
 
+class RerankRequest(Request):
+    """In Cohere's form."""
+
+    query: str
+    documents: list[str | dict[Literal["text"], str]] = Field(min_length=1, max_length=_MAX_EMBEDDINGS)
+    top_n: int | None = Field(None, ge=1)
+    return_documents: bool = False
+    truncate: bool = False
+
+
 class EmbeddingRequest(Request):
     input: str | Annotated[list[str], Field(min_length=1, max_length=_MAX_EMBEDDINGS)]
     input_type: Literal["query", "document"] | None = None

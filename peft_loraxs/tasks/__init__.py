@@ -8,11 +8,12 @@ from .base import EncodingOptions, Metrics, PredictionOptions, Task
 from .classification import ClassificationTask
 from .embedding import EmbeddingTask
 from .language import CausalTask
+from .reranking import RerankingTask
 from .seq2seq import Seq2SeqTask
 
 __all__ = ["TASKS", "EncodingOptions", "Metrics", "PredictionOptions", "Task", "create_task", "find_task_class"]
 
-TASKS: tuple[type[Task], ...] = (Seq2SeqTask, CausalTask, ClassificationTask, EmbeddingTask)
+TASKS: tuple[type[Task], ...] = (Seq2SeqTask, CausalTask, RerankingTask, ClassificationTask, EmbeddingTask)
 
 
 def create_task(model: PeftModel, tokenizer: PreTrainedTokenizerBase, options: EncodingOptions) -> Task:
@@ -30,7 +31,7 @@ def find_task_class(table: Table, config: PreTrainedConfig, roles: set[str] | No
     `roles` are those of the rows, if a teacher is to complete them.
     """
     for task_class in TASKS:
-        if (roles or table.roles) in task_class.columns and task_class.accepts_config(config):
+        if task_class.can_create_adapter(roles or table.roles, config):
             return task_class
     if table.is_feedback:
         raise ValueError(f"{table.source} holds feedback, which needs a causal language model.")

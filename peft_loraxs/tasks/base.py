@@ -17,6 +17,7 @@ from peft import PeftModel
 from torch import Tensor, nn
 from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 
+from ..checkpoint.vectors import ClassStatistics
 from ..config import LoraXSConfig
 from ..data.columns import Table
 from ..data.rows import Example, ExampleStore, Row
@@ -75,6 +76,7 @@ class Task[Prediction](ABC):
     model: PeftModel
     tokenizer: PreTrainedTokenizerBase
     options: EncodingOptions
+    statistics: ClassStatistics | None = None  # of the loaded adapter, if its directory has any
     label_smoothing: float = 0.0
     allows_packing: bool = True  # false where Trainer splits, compiles or shards the batch itself
     allows_several_passes: bool = True  # false under DDP and FSDP, whose ranks must make the same calls
@@ -127,6 +129,10 @@ class Task[Prediction](ABC):
     @classmethod
     def accepts_config(cls, config: PreTrainedConfig) -> bool:
         return True
+
+    @classmethod
+    def can_create_adapter(cls, roles: set[str], config: PreTrainedConfig) -> bool:
+        return roles in cls.columns and cls.accepts_config(config)
 
     @classmethod
     def get_model_class(cls, config: PreTrainedConfig) -> type:

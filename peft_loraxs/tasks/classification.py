@@ -3,8 +3,10 @@
 import logging
 import math
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
-from typing import Self
+from typing import ClassVar, Self
 
 import torch
 from torch import Tensor, nn
@@ -13,13 +15,19 @@ from transformers import AutoModelForSequenceClassification, PreTrainedModel
 
 from ..basis import get_working_dtype
 from ..checkpoint.model_state import get_original_setting
-from ..checkpoint.vectors import AdapterVector
+from ..checkpoint.vectors import AdapterVector, ClassStatistics
 from ..config import LoraXSConfig
 from ..data.labels import MAX_CLASSES, MULTIPLE, SCORES, SINGLE, Classification, Labels
 from ..data.rows import Example, Row
 from ..interop.hub import write_labels
 from ..interop.sentence_encoders import EncoderSettings
-from ..layers.heads import find_untrained_heads, find_untrained_hidden_layers, get_class_layer_name
+from ..layers.heads import (
+    find_untrained_heads,
+    find_untrained_hidden_layers,
+    get_class_layer_name,
+    register_feature_hooks,
+)
+from ..layers.route import current
 from ..mixed_batch.planning import BASE
 from .base import Metrics, PredictionOptions, Task, shorten_text
 from .batching import Batch
@@ -32,7 +40,7 @@ class ClassificationTask(Task[Classification]):
     auto_class = AutoModelForSequenceClassification
     purpose = "classification"
     columns = [{"text", "label"}, {"text", "text_pair", "label"}]
-    routes = ("/v1/classify", "/classify")
+    routes: ClassVar[tuple[str, ...]] = ("/v1/classify", "/classify")
     option_names = ("problem_type", "minus_one", "reset_head", "pooling")
 
     @classmethod
@@ -97,21 +105,45 @@ class ClassificationTask(Task[Classification]):
         return self.tokenize_texts([[row.values[role].strip() for row in rows] for role in roles], rows)
 
     def predict_batch(self, examples: list[Example], options: PredictionOptions) -> list[Classification]:
-        labels = [self._get_adapter_labels(example.get("adapter")) for example in examples]
-        return list(
-            map(Classification.from_logits, self.model(**self.build_batch(examples)).logits.float().cpu(), labels)
-        )
+        labels, statistics = zip(*(self._describe_adapter(example.get("adapter")) for example in examples), strict=True)
+        if any(statistics):
+            features, logits = self.compute_outputs(examples)
+        else:  # such as a LoRA, whose class layer may not be a plain one
+            features = logits = self.model(**self.build_batch(examples)).logits.float().cpu()
+        flags = map(_is_out_of_scope, features, statistics)
+        return [
+            replace(x, is_out_of_scope=flag)
+            for x, flag in zip(map(Classification.from_logits, logits, labels), flags, strict=True)
+        ]
+
+    def compute_outputs(self, examples: list[Example]) -> tuple[Tensor, Tensor]:
+        """Return the features and the logits, on the CPU."""
+        width = self._feature_width
+        batch = self.build_batch(examples) | {"labels": None}
+        current.returns_features = True
+        try:
+            outputs = self.model(**batch).logits.float().cpu()
+        finally:
+            current.returns_features = False
+        return outputs[:, :width], outputs[:, width:]
+
+    @cached_property
+    def _feature_width(self) -> int:
+        return register_feature_hooks(self.root)
 
     def format_prediction(self, prediction: Classification) -> dict[str, object]:
         return prediction.to_dict()
 
-    def _get_adapter_labels(self, adapter: str | AdapterVector | None) -> Labels:
+    def _describe_adapter(self, adapter: str | AdapterVector | None) -> tuple[Labels, ClassStatistics | None]:
         if isinstance(adapter, AdapterVector) and adapter.head and adapter.head["labels"]:
-            return Labels.from_names(adapter.head["labels"], adapter.head["problem_type"])
-        labels = self.get_base_labels() if isinstance(adapter, str) and adapter == BASE else self.labels
-        if labels is None:
+            return Labels.from_names(adapter.head["labels"], adapter.head["problem_type"]), adapter.head.get(
+                "statistics"
+            )
+        if not (isinstance(adapter, str) and adapter == BASE):
+            return self.labels, self.statistics
+        if (labels := self.get_base_labels()) is None:
             raise ValueError("The base model has no trained head, so it cannot classify without an adapter.")
-        return labels
+        return labels, None
 
     def format_example(self, example: Example) -> str:
         target = example["labels"]
@@ -158,6 +190,14 @@ class ClassificationTask(Task[Classification]):
         return metrics | (
             {"matthews_correlation": _compute_correlation(predicted, expected)} if logits.shape[1] == 2 else {}
         )
+
+
+def _is_out_of_scope(features: Tensor, statistics: ClassStatistics | None) -> bool | None:
+    if statistics is None or "thresholds" not in statistics:
+        return None
+    counts = statistics["counts"]
+    distances = (features - statistics["means"]).square().sum(1) * counts / (counts + 1)
+    return not ((distances <= statistics["thresholds"]) & (counts > 0)).any()
 
 
 def expand_targets(targets: Tensor, width: int) -> Tensor:

@@ -1,6 +1,7 @@
 """Training: `train_adapter` for one adapter, and `train_bank` for one adapter for each user."""
 
 from .bank_trainer import BankTrainer
+from .class_editing import merge_classes, remove_class, rename_class
 from .multi_user import BankResult, BankTrainingError, UserOutcome, train_bank
 from .options import TrainOptions
 from .single import TrainingResult, train_adapter
@@ -15,6 +16,9 @@ __all__ = [
     "TrainOptions",
     "TrainingResult",
     "UserOutcome",
+    "merge_classes",
+    "remove_class",
+    "rename_class",
     "train_adapter",
     "train_bank",
 ]

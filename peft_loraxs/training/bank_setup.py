@@ -133,7 +133,14 @@ def attach_task(
         options.check_unchanged(json.loads(bank.get_annotation(_CREATION_KEY) or "{}"), _RECORDED_OPTIONS, bank.path)
     with options.apply_base_policy():
         set_seed(args.seed)
-        attached = bank.attach(options.load_base_model(bank.config, args.device) if model is None else model)
+        base = options.load_base_model(bank.config, args.device) if model is None else model
+        try:
+            attached = bank.attach(base)
+        except ValueError as error:
+            raise ValueError(
+                f"{bank.path} is for the base model {bank.config.base_model_name_or_path}. To move to another, train "
+                f"into a new bank, and carry the keys over with `loraxs bank key copy`. {error}"
+            ) from error
     attached.set_requires_grad("default")
     return build_task(options, LoadedAdapter(attached, None, bank), table)
 

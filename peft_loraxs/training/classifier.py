@@ -17,9 +17,9 @@ from ..data.rows import Example, ExampleStore, Row
 from ..files import check_finite
 from ..inference.predictor import build_text_rows
 from ..layers.heads import get_class_layer
-from ..tasks.base import PredictionOptions, Task
+from ..tasks.base import PredictionOptions
 from ..tasks.classification import ClassificationTask, expand_targets
-from . import head_fit
+from . import calibration, head_fit
 from .head_fit import LinearHead, select_classes
 from .update import Objective, Start, UpdateSettings
 
@@ -39,9 +39,11 @@ class ClassifierObjective(Objective):
     task: ClassificationTask
     statistics: ClassStatistics | None = None  # of the rows that the head has seen
     prior_counts: Tensor | None = None  # an estimate of those rows for each class, or None if the head is untrained
-    start_head: LinearHead
+    start_head: LinearHead  # without its calibration
+    scale = 1.0  # the factor by which calibration multiplies the last layer
     features: Tensor  # of a shuffled sample of the rows, whose first ones are for validation
     targets: Tensor
+    _name_features: Tensor | None = None  # of the class names, with the current R
 
     def __init__(self, task: ClassificationTask, start: Start, settings: UpdateSettings) -> None:
         super().__init__(task, start, settings)
@@ -61,6 +63,7 @@ class ClassifierObjective(Objective):
         )
         set_adapter_vector(self.task.model, replace_head(vector, selection.head))
         self.statistics = selection.head.get("statistics")
+        self.scale = float(self.statistics.get("scale", 1)) if self.statistics else 1.0
         self.prior_counts = selection.prior_counts
         self.task = self.task.with_options(minus_one=self.options.minus_one or selection.minus_one)
         logger.log(self.log_level, f"labels: {str(self.task.labels.classes or 'scores')[:500]}")
@@ -69,6 +72,11 @@ class ClassifierObjective(Objective):
     def get_vector(self) -> AdapterVector:
         vector = super().get_vector()
         return replace_head(vector, vector.head and {**vector.head, "statistics": self.statistics})
+
+    def list_added_classes(self) -> list[str]:
+        labels = self.task.labels
+        earlier = set(self.start.vector.labels or ()) if self.start.vector is not None else set()
+        return [] if labels.is_relevance else [name for name in labels.classes or () if name not in earlier]
 
     def count_epochs(self, steps_per_epoch: int) -> int:
         """R needs a few hundred steps, however few rows there are."""
@@ -86,13 +94,28 @@ class ClassifierObjective(Objective):
         self.targets = expand_targets(torch.tensor([example["labels"] for example in sample]), len(labels.names))
         self.features = self.class_layer.compute_features(sample)
         self.head_input_size = float(self.features.abs().sum(1).mean())
-        self.start_head = self.class_layer.read_head()
+        self.start_head = self.class_layer.read_head().scale_logits(1 / self.scale)
         if self.statistics is None and self.prior_counts is not None:
             self.statistics = head_fit.estimate_statistics(
                 self.start_head, self.prior_counts, self.features, labels.problem_type
             )
         is_r_trained = self._train_head_and_r(order)
-        self._update_statistics(self.class_layer.compute_features(sample) if is_r_trained else self.features)
+        features = self.features
+        if is_r_trained:
+            features = self.class_layer.compute_features(sample)
+            self._name_features = None
+        statistics = self._compute_statistics(features)
+        statistics["scale"] = torch.tensor([self.scale])
+        if (thresholds := self._compute_thresholds(statistics, features, is_r_trained)) is not None:
+            statistics["thresholds"] = thresholds
+        self.statistics = statistics
+
+    @property
+    def has_representative_rows(self) -> bool:
+        """False for an update of a few rows. Those are mostly corrections, so they cannot calibrate."""
+        if self.start.origin != "update" or self.statistics is None:
+            return True
+        return bool(self.targets.any(0).all()) and len(self.examples) >= int(self.statistics["counts"].sum())
 
     def _train_head_and_r(self, order: list[int]) -> bool:
         """Return True if R has changed."""
@@ -101,18 +124,20 @@ class ClassifierObjective(Objective):
             logger.log(
                 self.log_level, "The rows lack some of the adapter's classes, so only its last layer is updated."
             )
-            self.class_layer.write_head(self._fit_head(0))
+            self.class_layer.write_head(self._fit_head(0).scale_logits(self.scale))
             return False
         split = _count_validation_rows(len(self.features))
         penalty_factor = self._choose_penalty_factor(split)
         if self.always_trains_r:
             if self.start.origin != "new" or self.statistics is None:  # a pretrained head is a good start as it is
                 self.class_layer.write_head(self._fit_head(0, penalty_factor))
+                self.scale = 1.0
             self.run_trainer(self.examples)
             return True
         frozen = get_adapter_vector(self.task.model)
-        gains = self._train_without_validation_rows(order, split, penalty_factor)
-        if gains is not None and gains.mean() > gains.std() / split**0.5:
+        logits, gains = self._train_without_validation_rows(order, split, penalty_factor) or (None, None)
+        if logits is not None and gains is not None and gains.mean() > gains.std() / split**0.5:
+            self._write_calibrated_head(self.class_layer.read_head(), logits, self.targets[:split])
             return True
         logger.log(
             self.log_level,
@@ -120,11 +145,28 @@ class ClassifierObjective(Objective):
         )
         if gains is not None:
             set_adapter_vector(self.task.model, frozen)
-        self.class_layer.write_head(self._fit_head(0, penalty_factor))
+        head = self._fit_head(0, penalty_factor)
+        if self.targets.shape[1] > 1 and self.has_representative_rows:
+            fit = partial(self._fit_head, 0, penalty_factor)
+            self._write_calibrated_head(head, *calibration.cross_validate(fit, self.features, self.targets))
+        else:
+            self.class_layer.write_head(head.scale_logits(self.scale))
         return False
 
-    def _train_without_validation_rows(self, order: list[int], split: int, penalty_factor: float) -> Tensor | None:
-        """Return R's gain over the frozen features on each validation row, or None if none could be shown."""
+    def _write_calibrated_head(self, head: LinearHead, held_out_logits: Tensor, targets: Tensor) -> None:
+        """Calibration is part of the last layer, so that every loader and export gives the same probabilities."""
+        if self.task.labels.problem_type == SINGLE:
+            self.scale = calibration.choose_scale(held_out_logits, targets)
+            head = head.scale_logits(self.scale)
+        elif targets.shape[1] > 1:
+            offsets = calibration.choose_offsets(held_out_logits, targets, self.targets.mean(0))
+            head = head.shift_logits(offsets, self.features.mean(0))
+        self.class_layer.write_head(head)
+
+    def _train_without_validation_rows(
+        self, order: list[int], split: int, penalty_factor: float
+    ) -> tuple[Tensor, Tensor] | None:
+        """Return each validation row's logits and gain over the frozen features, or None if no gain could be shown."""
         if split < _MIN_VALIDATION_ERRORS:
             return None
         head = self._fit_head(split, penalty_factor)
@@ -134,7 +176,8 @@ class ClassifierObjective(Objective):
         self.class_layer.write_head(head)
         self.run_trainer(Subset(self.examples, order[split:]))
         scores = self.task.score_examples((self.examples[index] for index in order[:split]), FEATURE_BATCH_SIZE)
-        return errors - self._compute_errors(scores.float().chunk(2, dim=1)[0])
+        logits = scores.float().chunk(2, dim=1)[0]
+        return logits, errors - self._compute_errors(logits)
 
     def _compute_errors(self, logits: Tensor) -> Tensor:
         targets = self.targets[: len(logits)]
@@ -153,16 +196,34 @@ class ClassifierObjective(Objective):
             fit, self.features[:split], self.targets[:split], self.task.labels.problem_type
         )
 
-    def _fit_head(self, first_row: int, penalty_factor: float = 1) -> LinearHead:
-        rows = (self.features[first_row:], self.targets[first_row:])
+    def _fit_head(self, first_row: int, penalty_factor: float = 1, weights: Tensor | None = None) -> LinearHead:
+        features = self.features[first_row:]
+        targets = self.targets[first_row:]
+        weights = torch.ones(len(features)) if weights is None else weights
         problem_type = self.task.labels.problem_type
         if self.statistics is not None:
-            return head_fit.update_head(self.start_head, self.statistics, *rows, problem_type)
-        return head_fit.fit_head(
-            *self._append_class_names(*rows), problem_type, self.start_head.bias is not None, penalty_factor
-        )
+            return head_fit.update_head(self.start_head, self.statistics, features, targets, weights, problem_type)
+        features, targets = self._append_class_names(features, targets)
+        weights = nn.functional.pad(weights, (0, len(features) - weights.shape[-1]), value=1)
+        has_bias = self.start_head.bias is not None
+        return head_fit.fit_head(features, targets, weights, problem_type, has_bias, penalty_factor)
 
-    def _update_statistics(self, features: Tensor) -> None:
+    def _compute_thresholds(self, statistics: ClassStatistics, features: Tensor, is_r_trained: bool) -> Tensor | None:
+        """Return those of `is_out_of_scope`. A small update keeps the earlier ones, if there are any."""
+        if self.statistics is not None and not (is_r_trained or self.has_representative_rows):
+            earlier = self.statistics.get("thresholds")
+            return None if earlier is None else earlier.where(earlier > 0, earlier.max())
+        if is_r_trained and not self.always_trains_r:  # R has drawn its training rows toward their means
+            threshold = calibration.compute_threshold(features[: _count_validation_rows(len(features))], statistics)
+        else:
+            threshold = calibration.compute_threshold(features, statistics, self.targets)
+        if is_r_trained and self.always_trains_r:  # with no validation rows, the frozen features bound it
+            frozen = head_fit.compute_statistics(self.features, self.targets)
+            threshold = max(threshold, calibration.compute_threshold(self.features, frozen, self.targets))
+        class_count = self.targets.shape[1]
+        return torch.full((class_count,), threshold) if class_count > 1 and math.isfinite(threshold) else None
+
+    def _compute_statistics(self, features: Tensor) -> ClassStatistics:
         """`features` are those of the sample after training."""
         statistics = head_fit.compute_statistics(features, self.targets)
         statistics["counts"] = (statistics["counts"] * (len(self.examples) / len(features))).round().int()
@@ -175,7 +236,7 @@ class ClassifierObjective(Objective):
             statistics = head_fit.merge_statistics(
                 {"counts": self.statistics["counts"], "means": moved_means}, statistics
             )
-        self.statistics = statistics
+        return statistics
 
     def _append_class_names(self, features: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
         """Add each class's name as a row, if the names alone classify the user's rows better than chance."""
@@ -185,7 +246,9 @@ class ClassifierObjective(Objective):
         examples = self.task.with_options(max_length=self.task.max_length).encode_inputs(rows, PredictionOptions())
         if not all(example["input_ids"] for example in examples):
             return features, targets
-        names = self.class_layer.compute_features(examples)
+        if self._name_features is None:
+            self._name_features = self.class_layer.compute_features(examples)
+        names = self._name_features
         similarities = (features - features.mean(0)) @ nn.functional.normalize(names - names.mean(0)).T
         correct_count = float((similarities.argmax(1) == targets.argmax(1)).sum())
         chance = 1 / len(names)
@@ -199,7 +262,7 @@ def _count_validation_rows(row_count: int) -> int:
 
 
 class ClassLayer:
-    def __init__(self, task: Task) -> None:
+    def __init__(self, task: ClassificationTask) -> None:
         if (found := get_class_layer(task.root, "default")) is None:
             raise ValueError("The adapter has no classifier in its modules_to_save.")
         self.task = task
@@ -207,20 +270,9 @@ class ClassLayer:
 
     def compute_features(self, examples: Iterable[Example]) -> Tensor:
         """Return the input of the layer for each example."""
-        inputs: list[Tensor] = []
-
-        def compute_batch(batch_examples: list[Example]) -> Tensor:
-            batch = self.task.build_batch(batch_examples)
-            self.task.model(**batch | {"labels": None})
-            features = inputs.pop().float()
-            if features.ndim == 3:  # a decoder classifies at the last token
-                is_token = batch["input_ids"] != self.task.tokenizer.pad_token_id
-                features = features[torch.arange(len(features)), is_token.cumsum(1).argmax(1)]
-            inputs.clear()
-            return features.cpu()
-
-        with self.module.register_forward_pre_hook(lambda _, arguments: inputs.append(arguments[0])):
-            features = torch.stack(self.task.map_batches(compute_batch, examples, FEATURE_BATCH_SIZE))
+        features = torch.stack(
+            self.task.map_batches(lambda batch: self.task.compute_outputs(batch)[0], examples, FEATURE_BATCH_SIZE)
+        )
         check_finite({"The model's output": features})
         return features
 

@@ -30,21 +30,29 @@ _PRIOR_COUNTS = {"new": 100, "update": 10, "pooled": 5}
 
 
 class LinearHead(NamedTuple):
-    weight: Tensor  # (outputs, features)
+    weight: Tensor  # (outputs, features), or (folds, outputs, features) for the heads of a cross-validation
     bias: Tensor | None
 
     def compute_logits(self, features: Tensor) -> Tensor:
-        return torch.nn.functional.linear(features, self.weight, self.bias)
+        return features @ self.weight.mT + (0 if self.bias is None else self.bias[..., None, :])
+
+    def scale_logits(self, factor: float) -> LinearHead:
+        return LinearHead(factor * self.weight, None if self.bias is None else factor * self.bias)
+
+    def shift_logits(self, offsets: Tensor, centre: Tensor) -> LinearHead:
+        """Without a bias, the features' mean `centre` takes its role."""
+        if self.bias is not None:
+            return LinearHead(self.weight, self.bias + offsets)
+        return LinearHead(self.weight + offsets[..., None] * centre / centre.square().sum().clamp_min(1e-30), None)
 
 
 def fit_head(
-    features: Tensor, targets: Tensor, problem_type: str, has_bias: bool, penalty_factor: float = 1
+    features: Tensor, targets: Tensor, weights: Tensor, problem_type: str, has_bias: bool, penalty_factor: float = 1
 ) -> LinearHead:
-    """Logistic or ridge regression. `targets` has shape (rows, outputs)."""
+    """Logistic or ridge regression. `targets` has shape (rows, outputs), and `weights` (rows,) or (folds, rows)."""
     zeros = features.new_zeros(targets.shape[1], features.shape[1])
     start = LinearHead(zeros, zeros[:, 0] if has_bias else None)
     variance = _compute_variance(features, features.mean(0))
-    weights = features.new_ones(len(features))
     return _minimize_loss(start, features, targets, weights, problem_type, variance, penalty_factor)
 
 
@@ -60,7 +68,7 @@ def choose_penalty_factor(
 
 
 def update_head(
-    head: LinearHead, statistics: ClassStatistics, features: Tensor, targets: Tensor, problem_type: str
+    head: LinearHead, statistics: ClassStatistics, features: Tensor, targets: Tensor, weights: Tensor, problem_type: str
 ) -> LinearHead:
     """A class with a count of 0 is new."""
     is_earlier = statistics["counts"] > 0
@@ -79,7 +87,7 @@ def update_head(
     rows = (
         torch.cat([features, means]),
         torch.cat([targets, mean_targets]),
-        torch.cat([torch.ones(len(features)), counts]),
+        torch.cat([weights, counts.expand(*weights.shape[:-1], -1)], dim=-1),
     )
     return _minimize_loss(head, *rows, problem_type, variance, factor)
 
@@ -104,7 +112,7 @@ def estimate_statistics(head: LinearHead, counts: Tensor, features: Tensor, prob
     means = centre.repeat(len(counts), 1)
     weight = head.weight[is_earlier]
     if (class_count := len(weight)) > 1:
-        logits = head.compute_logits(centre)[is_earlier]
+        logits = head.compute_logits(centre[None])[0, is_earlier]
         odds = torch.tensor(_MEAN_CONFIDENCE / (1 - _MEAN_CONFIDENCE))
         if problem_type == SINGLE:  # softmax ignores a shift of all logits
             weight = weight - weight.mean(0)
@@ -132,14 +140,15 @@ def _minimize_loss(
     penalty_factor: float,
 ) -> LinearHead:
     """Optimize the change from `start` on centred, scaled features. Without a bias, their mean takes its role."""
-    centre = weights @ features / weights.sum()
+    folds = weights.shape[:-1]
+    centre = (weights @ features).view(-1, features.shape[1]).sum(0) / weights.sum()
     scale = variance**0.5
     direction = centre / centre.square().sum().clamp_min(1e-30)
     offsets = features @ direction if start.bias is None else torch.ones(len(features))
     inputs = (features - offsets[:, None] * centre) / scale
     start_logits = start.compute_logits(features)
-    change = torch.zeros_like(start.weight, requires_grad=True)
-    shift = torch.zeros(len(start.weight), requires_grad=True)
+    change = torch.zeros(*folds, *start.weight.shape, requires_grad=True)
+    shift = torch.zeros(*folds, len(start.weight), requires_grad=True)
     optimizer = torch.optim.LBFGS(
         [change, shift], max_iter=_MAX_ITERATIONS, history_size=10, line_search_fn="strong_wolfe"
     )
@@ -147,18 +156,16 @@ def _minimize_loss(
 
     def compute_objective() -> Tensor:
         optimizer.zero_grad()
-        losses = compute_row_losses(start_logits + inputs @ change.T + offsets[:, None] * shift, targets, problem_type)
+        logits = start_logits + inputs @ change.mT + offsets[:, None] * shift[..., None, :]
+        losses = compute_row_losses(logits.flatten(0, -2), targets.expand_as(logits).flatten(0, -2), problem_type)
         penalty = _PENALTY[problem_type] * penalty_factor * change.square().sum() + _BIAS_PENALTY * shift.square().sum()
-        objective = (outputs_per_loss * losses @ weights + penalty / 2) / weights.sum()
+        objective = (outputs_per_loss * losses @ weights.flatten() + penalty / 2) / weights.sum()
         objective.backward()
         return objective
 
     optimizer.step(compute_objective)
     weight = change.detach() / scale
-    bias = shift.detach() - weight @ centre
-    if start.bias is None:
-        return LinearHead(start.weight + weight + bias[:, None] * direction, None)
-    return LinearHead(start.weight + weight, start.bias + bias)
+    return LinearHead(start.weight + weight, start.bias).shift_logits(shift.detach() - weight @ centre, centre)
 
 
 class ClassSelection(NamedTuple):
@@ -179,6 +186,8 @@ def select_classes(
     head = vector.head
     weight = vector.head["tensors"][f"{class_layer}.weight"]
     current = Labels.from_names(head["labels"] or [f"LABEL_{i}" for i in range(len(weight))], head["problem_type"])
+    if options.reset_head:
+        weight = torch.zeros_like(weight)  # it then counts as untrained
     if start == "update":
         labels = _extend_labels(current, rows, options)
         indices = [index if index < len(weight) else None for index in range(len(labels.names))]
@@ -189,7 +198,7 @@ def select_classes(
     head = {**replace_classes(head, labels.names, class_layer, indices), "problem_type": labels.problem_type}
     counts = torch.tensor([0 if index is None else _PRIOR_COUNTS[start] for index in indices], dtype=torch.int32)
     if (statistics := head.get("statistics")) and start == "pooled":
-        head["statistics"] = {"counts": statistics["counts"].minimum(counts), "means": statistics["means"]}
+        head["statistics"] = {**statistics, "counts": statistics["counts"].minimum(counts)}
     if not counts.any() or not weight.any():
         return ClassSelection({**head, "statistics": None}, None, labels.minus_one)
     return ClassSelection(head, counts, labels.minus_one)
@@ -211,6 +220,8 @@ def _match_labels(
     trained: Labels | None, rows: Iterable[Row], is_pooled: bool, options: TrainOptions
 ) -> tuple[Labels, list[int | None]]:
     """Return the rows' classes, and the index that each has in the trained head."""
+    if "query" in next(iter(rows)).values:
+        return Labels(RELEVANCE, MULTIPLE), [0 if trained is not None and len(trained.names) == 1 else None]
     labels = Labels.from_rows(rows, options.problem_type, options.minus_one, min_classes=1)
     if trained is not None and len(trained.names) == 1:
         if labels.problem_type == SINGLE and set(labels.names) <= {"0", "1"} and not options.problem_type:

@@ -22,11 +22,12 @@ from ..bank.progress import RunProgress
 from ..bank.records import MAX_NAME_BYTES
 from ..bank.storage import BankError, BankLocation
 from ..checkpoint.vectors import set_adapter_vector
-from ..data.columns import Table, sample_rows
+from ..data.columns import Table, read_user_rows
 from ..data.rows import DatasetSource, Row, UserRows, hash_values
 from ..inference.loading import ModelSource
 from ..optim.rates import REFINING_RATE_FACTOR
 from ..tasks.base import Metrics, Task
+from ..tasks.embedding import EmbeddingTask
 from .bank_setup import (
     Ranks,
     attach_task,
@@ -41,7 +42,7 @@ from .options import TrainOptions
 from .setup import build_settings
 from .single import STALE_EMBEDDINGS_NOTICE
 from .trainer import DivergenceError
-from .update import Objective, Start, UpdateResult, UpdateSettings, prepare_update, update_adapter
+from .update import Objective, Origin, Start, UpdateResult, UpdateSettings, prepare_update, update_adapter
 from .user_batch import can_train_jointly, train_jointly
 
 logger = logging.getLogger(__name__)
@@ -58,6 +59,8 @@ class UserOutcome:
     metrics: Metrics | None = None  # None without held-out rows
     metrics_before: Metrics | None = None  # of the user's earlier entry, or else of their start
     error: str | None = None
+    is_r_trained: bool = False  # a classifier often needs only its last layer
+    added_classes: list[str] = field(default_factory=list)  # a misspelled label shows up here
 
 
 @dataclass
@@ -120,7 +123,7 @@ class _BankRun:
         self.ranks = ranks
         self.result = BankResult()
         self.outcomes = self.result.outcomes
-        self.changes_embeddings = "query" in table.roles and not options.allow_embedding_change
+        self.changes_embeddings = table.roles in EmbeddingTask.columns and not options.allow_embedding_change
         row_digests = {}
         for name in filter(ranks.is_assigned, rows.list_names()):
             with self._record_failure(name):
@@ -192,7 +195,8 @@ class _BankRun:
     def _train_and_commit(self, names: Sequence[str]) -> None:
         entries, versions = self.bank.get_versioned(names)
         self.outcomes.update({x: UserOutcome(x, "updated" if x in entries else "created", versions[x]) for x in names})
-        starts = {name: Start(entries[name], "update") if name in entries else self.new_start for name in names}
+        origin: Origin = "new" if self.options.reset_head else "update"
+        starts = {name: Start(entries[name], origin) if name in entries else self.new_start for name in names}
         vectors = {}
         for name, result in self._iter_updates(starts):
             outcome = self.outcomes[name]
@@ -200,6 +204,8 @@ class _BankRun:
             outcome.metrics_before = result.metrics_before or None
             if result.is_accepted:
                 vectors[name] = result.vector
+                outcome.is_r_trained = result.is_r_trained
+                outcome.added_classes = result.added_classes
             else:
                 outcome.status = "rejected"
         with self.bank.store.begin_write() as transaction:
@@ -236,8 +242,8 @@ class _BankRun:
         settings = replace(self.settings, seed=int(hash_values([self.settings.seed, name])[:7], 16))
         if name == self.first_name:
             settings = replace(settings, before_training=Objective.log_first_example)
-        rows = _read_rows(self.rows, name, self.options.max_train_samples)
-        return self.task, start, rows, _read_rows(self.held_out, name, self.options.max_eval_samples), settings
+        rows = read_user_rows(self.rows, name, self.options.max_train_samples)
+        return self.task, start, rows, read_user_rows(self.held_out, name, self.options.max_eval_samples), settings
 
     def _evaluate_untrained_users(self) -> None:
         for name in filter(self.ranks.is_assigned, self.held_out.list_names()):
@@ -249,7 +255,7 @@ class _BankRun:
                     logger.warning(f"{name!r} has held-out rows, but no adapter.")
                     continue
                 objective = self.settings.objective_class(self.task, Start(entry, "update"), self.settings)
-                rows = _read_rows(self.held_out, name, self.options.max_eval_samples)
+                rows = read_user_rows(self.held_out, name, self.options.max_eval_samples)
                 outcome.metrics = objective.evaluate_examples(objective.encode_held_out(rows))
                 self.outcomes[name] = outcome
 
@@ -266,10 +272,3 @@ class _BankRun:
     def _fail_user(self, name: str, cause: str) -> None:
         self.outcomes[name] = UserOutcome(name, "failed", error=cause)
         logger.error(f"{name[:200]!r} failed: {cause}")
-
-
-def _read_rows(store: UserRows, name: str, limit: int | None) -> list[Row]:
-    rows = list(store.iter_rows(name)) if limit is None else sample_rows(store.iter_rows(name), limit)
-    if errors := [row.error for row in rows if row.error]:
-        raise ValueError(errors[0])
-    return rows

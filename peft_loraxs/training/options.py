@@ -48,14 +48,14 @@ _DEPENDENT_OPTIONS = {
         "max_revisions",
         "allow_similar_names",
     ),
-    ("adapter",): ("reset_head",),
+    ("adapter", "bank"): ("reset_head",),
     ("teacher",): ("teacher_samples", "max_new_tokens"),
     ("eval_dataset",): ("gate_tolerance", "allow_regression"),
     ("optim", "deepspeed"): ("adam_beta1", "adam_beta2", "adam_epsilon", "optim_args", "optim_target_modules"),
 }
 _EXCLUDED_OPTIONS = {
     "bank": (
-        *("reset_head", "output_dir", "overwrite_output_dir", "teacher", "push_to_hub", "deepspeed", "fsdp"),
+        *("output_dir", "overwrite_output_dir", "teacher", "push_to_hub", "deepspeed", "fsdp"),
         *("eval_strategy", "save_strategy", "save_steps", "load_best_model_at_end", "data_seed"),
     ),
     "teacher": ("problem_type", "minus_one", "score_everything"),
@@ -83,7 +83,7 @@ class TrainOptions(ModelOptions, DataOptions, EncodingOptions):
         output_dir: Where the adapter goes.
         overwrite_output_dir: Replace an earlier run's output, once this run has succeeded.
         adapter: Continue from this adapter.
-        reset_head: Start from the R of `adapter=`, with a new last layer, to train a classifier for another task.
+        reset_head: Keep the R of `adapter=`, or of each entry of `bank=`, and replace its classes by those of the rows.
         teacher: Distil this LoRA or LoRA-XS adapter, from inputs with no targets.
         teacher_samples: How many completions a language model as teacher writes for each prompt.
         max_new_tokens: The longest of those completions.
@@ -91,7 +91,7 @@ class TrainOptions(ModelOptions, DataOptions, EncodingOptions):
         adapter_column: The column that names each row's adapter.
         pooled_dataset: Rows that every user may learn from. They train the adapter that new users start from.
         bank_dtype: The precision of a new bank.
-        max_revisions: How many revisions of each entry the bank keeps. By default, 3.
+        max_revisions: How many revisions of each entry the bank keeps. By default, 20.
         users_per_step: The most users of a language model that share a batch.
         users_per_commit: How many adapters are written to the bank at a time.
         max_bytes: Choose the rank and the bits so that the adapter's two files, or a bank's vector, fit in this size.

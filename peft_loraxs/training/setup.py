@@ -36,7 +36,6 @@ from ..layers.heads import (
 from ..optim.optimizer import disable_base_dropout
 from ..tasks import TASKS, find_task_class
 from ..tasks.base import Task
-from ..tasks.classification import ClassificationTask
 from ..tuner.targets import find_default_targets, is_linear
 from .classifier import ClassifierObjective
 from .distillation import TEACHER_BATCH_SIZE, ClassifierDistillation, GenerationDistillation
@@ -46,7 +45,7 @@ from .trainer import TrainingPrecision
 from .update import Objective, UpdateSettings
 
 logger = logging.getLogger(__name__)
-_OBJECTIVES: dict[type[Task], type[Objective]] = {ClassificationTask: ClassifierObjective}
+_OBJECTIVES: dict[str, type[Objective]] = {"classification": ClassifierObjective}
 _DISTILLATIONS: dict[str, type[Objective]] = {
     "classification": ClassifierDistillation,
     "generation": GenerationDistillation,
@@ -68,8 +67,6 @@ def load_start(
         raise ValueError(f"{options.adapter} is not a LoRA-XS adapter. To distil it into one, pass it as `teacher=`.")
     options.reject_options(["max_bytes"], "beside `adapter=`, which has its own settings")
     options.check_unchanged(vars(loaded.model.active_peft_config), [*CONFIG_OPTIONS, "pooling"], options.adapter)
-    if options.reset_head:
-        _reset_class_layer(loaded.model)
     return loaded
 
 
@@ -106,7 +103,7 @@ def build_settings(
     teacher: Predictor | None = None,
 ) -> UpdateSettings:
     """Check that the table suits the model, and give a chat adapter its stop tokens. `is_new` is of its config."""
-    objective_class = _OBJECTIVES.get(type(task), Objective)
+    objective_class = _OBJECTIVES.get(task.purpose, Objective)
     as_chat = False
     if teacher is None:
         task.check_table(table)
@@ -141,7 +138,7 @@ def _create_adapter(
     settings = {name: getattr(options, name) for name in CONFIG_OPTIONS if getattr(options, name) is not None}
     config = LoraXSConfig(task_type=task_class.peft_task_type, **settings)
     base = options.load_base_model(config, device)
-    if not task_class.accepts_model(base):
+    if not any(x.accepts_model(base) for x in TASKS if x.purpose == task_class.purpose):
         raise ValueError(f"{table.source} is for {task_class.purpose}, which a {type(base).__name__} cannot do.")
     has_new_head = get_class_layer_name(base) in find_untrained_heads(base)
     task_class.configure_adapter(base, config, options.pooling)

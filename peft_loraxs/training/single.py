@@ -25,6 +25,7 @@ from ..inference.loading import ModelSource
 from ..interop.hub import LABELS_FILE, TOKENIZER_FILES, copy_files, push_adapter
 from ..interop.sentence_encoders import ENCODER_FILES
 from ..tasks.base import Metrics
+from ..tasks.embedding import EmbeddingTask
 from .options import TrainOptions
 from .setup import build_settings, build_task, export_within_budget, load_start, load_teacher
 from .trainer import DivergenceError
@@ -205,7 +206,7 @@ def _train_into_directory(
     if teacher is not None and not options.adapter and options.model_name_or_path is None:
         options.model_name_or_path = teacher.model.name_or_path
     table, held_out = options.load_tables(teacher.task.inputs_for if teacher else None)
-    if options.adapter and "query" in table.roles and not options.allow_embedding_change:
+    if options.adapter and table.roles in EmbeddingTask.columns and not options.allow_embedding_change:
         if Path(options.adapter).resolve() == directory.path.resolve():
             raise ValueError(
                 f"{STALE_EMBEDDINGS_NOTICE}. Pass `allow_embedding_change=True`, or another `output_dir=`."
@@ -214,8 +215,9 @@ def _train_into_directory(
     loaded = load_start(options, table, args.device, teacher)
     task = build_task(options, loaded, table)
     start = Start(None, "new")
-    if loaded.directory and not options.reset_head:
-        start = Start(read_class_statistics(loaded.directory, get_adapter_vector(task.model)), "update")
+    if loaded.directory:
+        vector = read_class_statistics(loaded.directory, get_adapter_vector(task.model))
+        start = Start(vector, "new" if options.reset_head else "update")
 
     def check_resumption(objective: Objective) -> None:
         objective.log_first_example()
@@ -236,6 +238,8 @@ def _train_into_directory(
     update = update_adapter(task, start, table, held_out, settings)
     metrics = {f"eval_{name}": value for name, value in update.metrics.items()}
     metrics_before = {f"eval_{name}": value for name, value in update.metrics_before.items()}
+    if options.adapter and update.added_classes:
+        logger.info(f"New classes: {update.added_classes!s:.500}")
     if metrics_before:
         logger.info(f"Held-out results before the update: {update.metrics_before}, and after it: {update.metrics}")
     if start.vector is not None and not update.is_accepted:

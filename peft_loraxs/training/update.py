@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal, NamedTuple
 
+import torch
 from torch.utils.data import Dataset
 from transformers import PrinterCallback, Trainer, TrainerCallback, TrainerState, TrainingArguments, set_seed
 
@@ -38,6 +39,8 @@ class UpdateResult(NamedTuple):
     metrics: Metrics  # on the held-out rows. It is empty without any.
     metrics_before: Metrics
     is_accepted: bool  # by the gate
+    is_r_trained: bool
+    added_classes: list[str]
 
 
 @dataclass(frozen=True)
@@ -133,7 +136,13 @@ class Objective:
         metrics = {} if self.held_out is None else self.evaluate_examples(self.held_out)
         is_gated = self.start.origin == "update" and self.metrics_before and not self.options.allow_regression
         is_accepted = not (is_gated and self.is_regression(metrics))
-        return UpdateResult(self.get_vector(), metrics, self.metrics_before, is_accepted)
+        vector = self.get_vector()
+        start = self.start.vector
+        is_r_trained = bool(vector.any()) if start is None else not torch.equal(vector, start.to(vector.dtype).cpu())
+        return UpdateResult(vector, metrics, self.metrics_before, is_accepted, is_r_trained, self.list_added_classes())
+
+    def list_added_classes(self) -> list[str]:
+        return []
 
     def is_regression(self, metrics: Metrics) -> bool:
         tolerance = GATE_TOLERANCE if self.options.gate_tolerance is None else self.options.gate_tolerance
@@ -144,7 +153,7 @@ class Objective:
         args = copy.copy(self.settings.args)
         args.seed = self.settings.seed
         if self.settings.checkpoint is not None:  # a resumed run may have another length, but not another batch size
-            state = TrainerState.load_from_json(self.settings.checkpoint / "trainer_state.json")
+            state = TrainerState.load_from_json(f"{self.settings.checkpoint}/trainer_state.json")
             args.per_device_train_batch_size = state.train_batch_size // max(1, args.n_gpu)
         elif self.options.per_device_train_batch_size is None and not self.options.has_fixed_length:
             args.per_device_train_batch_size = self.choose_batch_size(example_count)

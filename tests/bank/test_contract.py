@@ -40,22 +40,52 @@ def test_any_text_is_a_name(bank, location):
 
 
 def test_random_operations_agree_with_a_dict_of_lists(bank):
+    """Each revision is (number, value, parent). Few values, and 0 among them, so that revisions share vectors."""
     generator, expected, numbers = random.Random(0), {}, []
-    for step in range(150):
-        name, action = generator.choice("abc"), generator.choice(["write", "write", "write", "restore", "delete"])
-        if action == "delete" and name in expected:
+    bank.set_max_revisions(4)
+    for _ in range(200):
+        name, action = generator.choice("abc"), generator.choice(["write"] * 5 + ["restore", "rollback", "delete"])
+        history = expected.get(name, [])
+        if action == "delete" and history:
             del bank[name], expected[name]
             continue
-        if action == "restore" and name in expected:
-            number, value = generator.choice(expected[name])
+        if action == "restore" and history:
+            number, value, parent = generator.choice(history)
             bank.restore_revision(name, number)
+        elif action == "rollback" and history:
+            if not (parents := [revision for revision in history if revision[0] == history[-1][2]]):
+                with pytest.raises(ValueError, match="no earlier revision"):
+                    bank.restore_revision(name)
+                continue
+            _, value, parent = parents[0]
+            bank.restore_revision(name)
         else:
-            bank[name] = build_vector(bank, value := step)
+            value, parent = generator.randrange(4), history[-1][0] if history else None
+            bank[name] = build_vector(bank, value)
         numbers.append(bank.list_revisions(name)[-1].number)
-        expected[name] = [*expected.get(name, []), (numbers[-1], value)][-3:]
-        actual = {x: [(r.number, bank.get_revision(x, r.number)[0]) for r in bank.list_revisions(x)] for x in bank}
+        expected[name] = [*history, (numbers[-1], value, parent)][-4:]
+        actual = {
+            x: [(r.number, bank.get_revision(x, r.number)[0], r.parent) for r in bank.list_revisions(x)] for x in bank
+        }
         assert actual == expected
+        vector_count = sum(len({value for _, value, _ in revisions} - {0}) for revisions in expected.values())
+        assert count_stored_bytes(bank) == vector_count * bank.vector_bytes
+        assert sum(r.size_bytes for x in bank for r in bank.list_revisions(x)) == vector_count * bank.vector_bytes
     assert numbers == sorted(set(numbers))
+
+
+def count_stored_bytes(bank):
+    keys = [(table, key) for table in ("adapters", "history") for key in bank.store.iter_keys(table)]
+    return sum(len(record.data) for record in bank.store.read_records(keys).values())
+
+
+def test_a_new_bank_can_undo_updates_one_after_another(bank):
+    for value in range(25):
+        bank["a"] = build_vector(bank, value)
+    assert len(bank.list_revisions("a")) == 20
+    for value in (23, 22, 21):
+        bank.restore_revision("a")
+        assert bank["a"][0] == value
 
 
 def test_a_failed_write_changes_nothing(bank):

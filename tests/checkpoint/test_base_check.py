@@ -10,6 +10,7 @@ from peft import AutoPeftModel, AutoPeftModelForSequenceClassification, PeftMode
 from peft_loraxs import AdapterBank, allow_other_base, export_compact
 
 from ..helpers import (
+    DEVICE,
     TEXT,
     build_adapted,
     build_base,
@@ -119,7 +120,7 @@ def test_a_new_classifier_comes_back_with_its_head_and_names(tmp_path, task):
     loaded = (AutoPeftModelForSequenceClassification if task else AutoPeftModel).from_pretrained(out)
     piped = hf.pipeline("text-classification", out, tokenizer=path, device="cpu")
     for other in (loaded, piped.model):
-        assert compute_error(compute_output(other.to(model.device)), compute_output(model.eval())) < 1e-5
+        assert compute_error(compute_output(other.to(DEVICE)), compute_output(model.to(DEVICE).eval())) < 1e-5
         assert other.config.id2label == names
     assert loaded.unload().config.num_labels == 2
 

@@ -223,6 +223,23 @@ def test_a_format_4_bank_keeps_its_revisions_and_keys(tmp_path):
     assert [key.name for key in bank.list_keys()] == ["zoë"]
 
 
+def test_rollbacks_reach_the_revisions_of_format_4(tmp_path):
+    bank = AdapterBank.open(shutil.copy(FIXTURES / "bank-v4.sqlite", tmp_path))
+    bank.set_max_revisions(9)
+    second = bank["zoë"]
+    bank["zoë"] = 3 * second
+    for expected in (second, 2 * second):
+        bank.restore_revision("zoë")
+        assert torch.equal(bank["zoë"], expected)
+    assert [revision.parent for revision in bank.list_revisions("zoë")] == [None, 1, 2, 1, None]
+
+
+def test_a_format_5_bank_keeps_its_zero_and_shared_vectors(tmp_path):
+    bank = AdapterBank.open(shutil.copy(FIXTURES / "bank-v5.sqlite", tmp_path))
+    for number, factor in enumerate([0, 2, 1, 2, 1], 1):
+        assert torch.equal(bank.get_revision("zoë", number), factor * bank["zoë"])
+
+
 def test_an_older_banks_pooled_adapter_starts_no_user_until_shared_and_can_be_removed(tmp_path):
     path = shutil.copy(FIXTURES / "bank-v3-8-bit-head.sqlite", tmp_path)
     with closing(sqlite3.connect(path, autocommit=True)) as database:

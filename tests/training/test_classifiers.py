@@ -38,7 +38,10 @@ def encoder(tmp_path_factory):
 
 def test_the_head_fit_reaches_the_optimum_of_ridge_regression():
     features, targets = torch.randn(40, 6) + 3, torch.randn(40, 1)
-    head, centred = fit_head(features, targets, "regression", has_bias=True), features - features.mean(0)
+    head, centred = (
+        fit_head(features, targets, torch.ones(40), "regression", has_bias=True),
+        features - features.mean(0),
+    )
     penalty = 0.25 * centred.square().sum(1).mean()
     expected = torch.linalg.solve(centred.T @ centred + penalty * torch.eye(6), centred.T @ targets)
     assert compute_error(head.weight, expected.T) < 0.01

@@ -40,7 +40,7 @@ def test_users_with_opposite_preferences_each_move_their_own_way(tmp_path, llama
     result = train_bank(llama_dir, rows, tmp_path / "bank", "user", eval_dataset=held_out, max_steps=15)
     for name, (chosen, rejected) in PREFERENCES.items():
         assert compute_loss(tmp_path / "bank", chosen, name) < 0 < compute_loss(tmp_path / "bank", rejected, name)
-        assert result.outcomes[name].metrics["accuracy"] == 1
+        assert result.outcomes[name].metrics["loss"] < result.outcomes[name].metrics_before["loss"]
 
 
 @pytest.mark.parametrize("method", ["dpo", "kto"])

@@ -9,7 +9,6 @@ from peft_loraxs import get_adapter_vector
 
 from ..helpers import (
     DEVICE,
-    NEEDS_AUTOCAST,
     build_adapted,
     build_base,
     build_token_rows,
@@ -34,7 +33,7 @@ def build_trainer(directory, **options):
     [
         {"optim": "adamw_torch"},
         {"learning_rate": 2e-4},
-        pytest.param({"bf16": True, "use_cpu": DEVICE == "cpu"}, marks=NEEDS_AUTOCAST),
+        {"bf16": True, "use_cpu": DEVICE == "cpu"},
     ],
     ids=str,
 )
