@@ -85,7 +85,7 @@ def _warn_about_low_rate(model: nn.Module, optimizer: torch.optim.Optimizer) -> 
     if rate * _LOW_RATE_RATIO < derived_rate:
         warnings.warn(
             f"A learning rate of {float(rate):g} is far too low for LoRA-XS: R will barely train. Use "
-            f"learning_rate={derived_rate:.1g}, or set trainer.optimizer = peft_loraxs.create_optimizer(model).",
+            f"learning_rate={derived_rate:.1g}, or peft_loraxs.create_optimizer(model) as the optimizer.",
             stacklevel=3,
         )
 

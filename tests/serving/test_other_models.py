@@ -1,5 +1,7 @@
 """The transformers engine on classifiers, on single adapters, and on models that cannot share a running batch."""
 
+from unittest.mock import Mock
+
 import pytest
 import torch
 import transformers as hf
@@ -46,6 +48,14 @@ def test_a_directory_is_served_as_generate_would(tmp_path, kind):
         )
         expected = [logits[0].log_softmax(0).max().item() for logits in steps.logits]
         assert choice["logprobs"]["token_logprobs"] == pytest.approx(expected, abs=1e-4)
+
+
+def test_a_model_that_cannot_run_fails_the_start_of_the_server(tmp_path, llama_dir, monkeypatch):
+    get_peft_model(load_base(llama_dir), build_config()).save_pretrained(tmp_path)
+    client = open_client(tmp_path)
+    monkeypatch.setattr(hf.LlamaModel, "forward", Mock(side_effect=torch.OutOfMemoryError("no memory")))
+    with pytest.raises(torch.OutOfMemoryError), client:
+        pass
 
 
 def test_each_customer_is_classified_into_their_own_classes(tmp_path):

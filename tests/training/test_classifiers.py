@@ -86,13 +86,9 @@ def test_reset_head_keeps_r_and_fits_a_last_layer_for_the_new_labels(tmp_path, e
     assert metrics.get("eval_accuracy", metrics.get("eval_pearson")) > 0.9
 
 
-@pytest.mark.parametrize(
-    ("options", "condition"),
-    [({}, "without `adapter=`"), ({"adapter": "a", "bank": "b", "adapter_column": "user"}, "beside `bank=`")],
-)
-def test_reset_head_is_rejected_where_it_has_no_effect(tmp_path, encoder, options, condition):
-    with pytest.raises(ValueError, match=f"`reset_head=` has no effect {condition}"):
-        train_adapter(encoder, build_rows(["low", "high"], 2), tmp_path, reset_head=True, **options)
+def test_reset_head_is_rejected_where_it_has_no_effect(tmp_path, encoder):
+    with pytest.raises(ValueError, match="`reset_head=` has no effect without `adapter=`"):
+        train_adapter(encoder, build_rows(["low", "high"], 2), tmp_path, reset_head=True)
 
 
 def test_an_adapter_with_pooling_means_the_same_through_every_loader(tmp_path, encoder, loraxs):

@@ -6,6 +6,7 @@ import queue
 import threading
 import time
 from collections.abc import AsyncGenerator, Callable, Iterator, Sequence
+from concurrent.futures import Future
 from contextlib import contextmanager, nullcontext
 from functools import cached_property
 from typing import cast
@@ -72,10 +73,13 @@ class TransformersEngine:
         self._running: list[_Sequence] = []
         self._decode_state: tuple[list[_Sequence], AdapterRoute, dict] | None = None
         self._long_prompt_credit = 0.0  # seconds
+        self._startup = Future[None]()
         self._thread = threading.Thread(target=self._run_loop, daemon=True)
 
     async def start(self) -> None:
+        """Raise if the model cannot run, since every request would otherwise wait for ever."""
         self._thread.start()
+        await asyncio.wrap_future(self._startup)
 
     async def stop(self) -> None:
         self._arrivals.put(None)
@@ -117,7 +121,12 @@ class TransformersEngine:
     @torch.inference_mode()
     def _run_loop(self) -> None:
         with use_attention_layout(self.root) if self.is_continuous else nullcontext():
-            cache = KVCache(self.root) if self.is_continuous else None
+            try:
+                cache = KVCache(self.root) if self.is_continuous else None  # runs the model once
+            except Exception as error:
+                self._startup.set_exception(error)
+                return
+            self._startup.set_result(None)
             while self._receive_arrivals():
                 if cache is not None:
                     self._run_step(cache)
