@@ -11,9 +11,10 @@ from functools import partial
 from typing import TYPE_CHECKING, NamedTuple
 
 from accelerate import Accelerator
+from torch import nn
 from torch.optim import Optimizer
 
-from .patches import wrap_method
+from .patches import PREFIX, wrap_method
 
 if TYPE_CHECKING:
     from transformers import Trainer
@@ -35,6 +36,7 @@ def install_trainer_patch(configure: Configure) -> None:
     @functools.cache
     def patch_trainer(trainer_class: type) -> None:
         wrap_method(trainer_class, "create_optimizer", partial(_create_optimizer, configure))
+        wrap_method(sys.modules[trainer_class.__module__], "deepspeed_load_checkpoint", _load_deepspeed_checkpoint)
 
     def create_accelerator(original: Callable, *args: object, **kwargs: object) -> None:
         if trainer_class := getattr(sys.modules.get("transformers.trainer"), "Trainer", None):
@@ -59,6 +61,18 @@ def _create_optimizer(
     )
     trainer.optimizer = configure(trainer, optimizer, traits)
     return trainer.optimizer
+
+
+def _load_deepspeed_checkpoint(original: Callable, engine: nn.Module, *args: object, **kwargs: object) -> None:
+    """DeepSpeed's errors for other parameter groups do not say what to do."""
+    try:
+        original(engine, *args, **kwargs)
+    except Exception as error:
+        if any(f".{PREFIX}" in name for name, _ in engine.named_parameters()):
+            error.add_note(
+                "If the checkpoint has Trainer's own AdamW, resume with LoraXSConfig(configure_trainer=False)."
+            )
+        raise
 
 
 def _has_chosen_optimizer(trainer: Trainer) -> bool:

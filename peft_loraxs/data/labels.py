@@ -163,7 +163,8 @@ class Classification:
         if self.label is not None and self.probabilities is not None:
             fields |= {"label": self.label, "probability": self.probabilities[self.label]}
             fields |= {"probabilities": self.probabilities} if with_probabilities else {}
-        return fields | ({"is_out_of_scope": self.is_out_of_scope} if self.score is None else {})
+        has_flag = with_probabilities or self.score is None  # a file of scores would get an empty column
+        return fields | ({"is_out_of_scope": self.is_out_of_scope} if has_flag else {})
 
 
 @dataclass

@@ -1,28 +1,17 @@
-"""How a run on a bank starts: it joins its ranks, creates or opens the bank, and trains the pooled adapter."""
+"""How a run on a bank starts: it creates or opens the bank, and trains the pooled adapter."""
 
-import functools
-import itertools
 import json
 import logging
-import os
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
-from datetime import timedelta
+from contextlib import ExitStack
 from pathlib import Path
 from typing import cast
-from unittest.mock import patch
-from zlib import crc32
 
-import torch
-import torch.distributed as dist
 from peft import PeftModel
 from transformers import TrainingArguments, set_seed
 
 from ..bank.bank import AdapterBank
 from ..bank.storage import BankLocation, open_storage
 from ..checkpoint.vectors import AdapterVector
-from ..compat.trainer import reset_accelerate_state
 from ..data.columns import Table
 from ..data.rows import DatasetSource, hash_values
 from ..inference.loading import LoadedAdapter
@@ -31,69 +20,14 @@ from ..layers.heads import get_class_layer, get_module_copies
 from ..tasks.base import Task
 from .bank_trainer import build_start_vector
 from .options import TrainOptions
+from .ranks import Ranks
 from .setup import build_settings, build_task, load_start
 from .update import Start, update_adapter
 
 logger = logging.getLogger(__name__)
-_LAUNCHER_VARIABLES = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
-_BARRIER_TIMEOUT = timedelta(days=30)  # another rank may still be training
-_barrier_numbers = itertools.count()
 _CREATION_KEY = "made with"
 _POOLED_KEY = "pooled data"
 _RECORDED_OPTIONS = ("target_modules", "modules_to_save", "max_bytes", "adapter")
-
-
-@dataclass(frozen=True)
-class Ranks:
-    index: int = 0
-    count: int = 1
-    is_one_machine: bool = True
-    store: dist.Store | None = None
-
-    def is_assigned(self, name: str) -> bool:
-        return crc32(name.encode(errors="surrogatepass")) % self.count == self.index
-
-    def wait_for_all(self, has_failed: bool = False) -> bool:
-        """Return True if any rank has failed."""
-        if self.store is None:
-            return has_failed
-        number = next(_barrier_numbers)
-        keys = [f"{number}/{index}" for index in range(self.count)]
-        self.store.set(keys[self.index], "failed" if has_failed else "ok")
-        self.store.wait(keys, _BARRIER_TIMEOUT)
-        results = self.store.multi_get(keys)
-        self.store.set(f"{keys[self.index]}/left", "")
-        if self.index == 0:  # it may host the store, and so must not exit before the others have read it
-            self.store.wait([f"{key}/left" for key in keys], _BARRIER_TIMEOUT)
-        return b"failed" in results
-
-
-@contextmanager
-def join_ranks() -> Iterator[Ranks]:
-    """Within this context, Trainer runs as a single process on this rank's device."""
-    if "LOCAL_RANK" not in os.environ and "RANK" not in os.environ:
-        yield Ranks()
-        return
-    count = int(os.environ.get("WORLD_SIZE", 1))
-    is_one_machine = int(os.environ.get("LOCAL_WORLD_SIZE", count)) == count
-    ranks = Ranks(int(os.environ.get("RANK", 0)), count, is_one_machine, _connect_store() if count > 1 else None)
-    with patch.dict(os.environ):  # accelerate has no other way to stay out of a launcher's process group
-        if (accelerator := torch.accelerator.current_accelerator(check_available=True)) is not None:
-            device_index = int(os.environ.get("LOCAL_RANK", 0)) % torch.accelerator.device_count()
-            torch.accelerator.set_device_index(device_index)
-            os.environ["ACCELERATE_TORCH_DEVICE"] = f"{accelerator.type}:{device_index}"
-        for name in _LAUNCHER_VARIABLES:
-            os.environ.pop(name, None)
-        try:
-            yield ranks
-        finally:
-            reset_accelerate_state()
-
-
-@functools.cache
-def _connect_store() -> dist.Store:
-    store, _, _ = next(dist.rendezvous("env://", timeout=_BARRIER_TIMEOUT))
-    return dist.PrefixStore(f"loraxs/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)
 
 
 def open_existing_bank(options: TrainOptions, ranks: Ranks, stack: ExitStack) -> AdapterBank | None:

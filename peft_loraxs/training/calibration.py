@@ -10,6 +10,7 @@ from ..checkpoint.vectors import ClassStatistics
 from .head_fit import LinearHead
 
 _FOLD_COUNT = 10
+_MIN_HELD_OUT_ROWS = 4
 _ENOUGH_HELD_OUT_ROWS = 300
 _SCALES = [2 ** (step / 8) for step in range(-40, 25)]
 _SMOOTHING = 0.25  # of Platt's. Each fold lacks a row of its class, so its logits are pessimistic already.
@@ -26,11 +27,14 @@ def cross_validate(fit: Callable[[Tensor], LinearHead], features: Tensor, target
     fold_count = min(_FOLD_COUNT, len(targets), math.ceil(_FOLD_COUNT * _ENOUGH_HELD_OUT_ROWS / len(targets)))
     is_held_out = folds == torch.arange(fold_count)[:, None]
     logits = fit((~is_held_out).float()).compute_logits(features)
+    is_held_out &= targets @ (targets.sum(0) == 1).float() == 0  # the only row of a class could never be predicted
     return logits[is_held_out], targets.expand_as(logits)[is_held_out]
 
 
 def choose_scale(logits: Tensor, targets: Tensor) -> float:
     """Return the factor of the held-out logits with the lowest loss. Smoothing keeps it finite without any error."""
+    if len(targets) < _MIN_HELD_OUT_ROWS:
+        return 1.0
     smoothing = _SMOOTHING / (len(targets) + 2)
     smoothed = targets * (1 - smoothing) + (1 - targets) * smoothing / (targets.shape[1] - 1)
     return min(_SCALES, key=lambda scale: float(torch.nn.functional.cross_entropy(scale * logits, smoothed)))

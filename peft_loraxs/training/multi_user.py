@@ -29,16 +29,15 @@ from ..optim.rates import REFINING_RATE_FACTOR
 from ..tasks.base import Metrics, Task
 from ..tasks.embedding import EmbeddingTask
 from .bank_setup import (
-    Ranks,
     attach_task,
     create_bank,
     freeze_shared_modules,
-    join_ranks,
     open_existing_bank,
     update_shared_state,
 )
 from .bank_trainer import build_start_vector
 from .options import TrainOptions
+from .ranks import Ranks, join_ranks
 from .setup import build_settings
 from .single import STALE_EMBEDDINGS_NOTICE
 from .trainer import DivergenceError

@@ -77,6 +77,12 @@ def test_confidence_is_near_chance_on_random_labels_and_high_on_clear_ones(tmp_p
         assert low <= sum(max(result.probabilities.values()) for result in results) / 50 <= high
 
 
+def test_one_row_for_each_class_does_not_make_the_classifier_unsure(tmp_path, encoder):
+    train_bank(encoder, build_rows(CLASSES, 1), tmp_path / "bank", "user")
+    results = classify_rows(tmp_path / "bank", build_rows(CLASSES, 5, seed=1))
+    assert sum(max(result.probabilities.values()) for result in results) / len(results) > 0.5
+
+
 def test_a_correction_keeps_the_calibration(bank):
     before = AdapterBank.open(bank)["ann"].head["statistics"]
     outcome = train_bank(None, [{"user": "ann", "text": "!?!?", "label": "lwo"}], bank, "user").outcomes["ann"]

@@ -49,13 +49,23 @@ def test_an_untrained_users_metrics_are_those_of_their_adapter(tmp_path, llama_d
     train_bank(llama_dir, rows, tmp_path / "bank", "user")
     held_out = build_rows(method, HELD_OUT_PROMPTS)
     outcome = train_bank(None, rows[:1], tmp_path / "bank", "user", eval_dataset=held_out).outcomes["bob"]
-    losses = [
-        evaluate_adapter(tmp_path / "bank", [{"prompt": x, "completion": text} for x in HELD_OUT_PROMPTS], "bob")
+    chosen, rejected = (
+        torch.tensor(
+            [
+                evaluate_adapter(tmp_path / "bank", [{"prompt": x, "completion": text}], "bob")["eval_loss"]
+                for x in HELD_OUT_PROMPTS
+            ]
+        )
         for text in PREFERENCES["bob"]
-    ]
-    expected = {"loss": losses[0]["eval_loss"], "rejected_loss": losses[1]["eval_loss"], "accuracy": 1}
+    )
+    wins = chosen < rejected if method == "dpo" else chosen[:, None] < rejected
+    expected = {
+        "loss": chosen.mean().item(),
+        "rejected_loss": rejected.mean().item(),
+        "accuracy": wins.float().mean().item(),
+    }
     assert outcome.status == "unchanged"
-    assert outcome.metrics == pytest.approx(expected)
+    assert outcome.metrics == pytest.approx(expected, abs=1e-4)
 
 
 def test_the_gate_rejects_an_update_that_ranks_correctly_but_makes_the_chosen_reply_less_likely(tmp_path, llama_dir):
