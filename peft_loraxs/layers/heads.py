@@ -75,14 +75,17 @@ def find_untrained_heads(model: PeftModel | PreTrainedModel) -> list[str]:
 
 
 def find_new_head_parameters(model: PreTrainedModel) -> set[nn.Parameter]:
-    """The trainable parameters of the adapters' copies of those task heads that the base checkpoint lacks."""
+    """The parameters of the adapters' task heads that the base checkpoint lacks, or has for other classes."""
     heads = get_head_names(model)
     parameters = set()
     for name, wrapper in get_module_wrappers(model).items():
         if name in heads and wrapper is not model.get_output_embeddings():
-            is_new = {key: not is_from_checkpoint(x) for key, x in wrapper.original_module.named_parameters()}
+            originals = wrapper.original_module.named_parameters()
+            pretrained = {(key, tuple(get_full_shape(x))) for key, x in originals if is_from_checkpoint(x)}
             for copy in wrapper.modules_to_save.values():
-                parameters |= {x for key, x in copy.named_parameters() if x.requires_grad and is_new.get(key)}
+                parameters |= {
+                    x for key, x in copy.named_parameters() if (key, tuple(get_full_shape(x))) not in pretrained
+                }
     return parameters
 
 

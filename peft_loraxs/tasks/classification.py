@@ -195,9 +195,8 @@ class ClassificationTask(Task[Classification]):
 def _is_out_of_scope(features: Tensor, statistics: ClassStatistics | None) -> bool | None:
     if statistics is None or "thresholds" not in statistics:
         return None
-    counts = statistics["counts"]
-    distances = (features - statistics["means"]).square().sum(1) * counts / (counts + 1)
-    return not ((distances <= statistics["thresholds"]) & (counts > 0)).any()
+    distances = (features - statistics["means"]).square().sum(1)
+    return not ((distances <= statistics["thresholds"]) & (statistics["counts"] > 0)).any()
 
 
 def expand_targets(targets: Tensor, width: int) -> Tensor:

@@ -15,7 +15,7 @@ _ENOUGH_HELD_OUT_ROWS = 300
 _SCALES = [2 ** (step / 8) for step in range(-40, 25)]
 _SMOOTHING = 0.25  # of Platt's. Each fold lacks a row of its class, so its logits are pessimistic already.
 _OFFSET_SHARES = (1, 0.75, 0.5, 0.25, 0)  # of the offset that balances a class. A tie takes the first.
-_IN_SCOPE_SHARE = 0.93  # of a user's valid texts
+_IN_SCOPE_SHARE = 0.955  # of a user's own rows. Of new valid texts it is about 0.93, since a few rows miss the tail.
 
 
 def cross_validate(fit: Callable[[Tensor], LinearHead], features: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
@@ -51,8 +51,8 @@ def choose_offsets(logits: Tensor, targets: Tensor, frequencies: Tensor) -> Tens
     return max((share * balancing for share in _OFFSET_SHARES), key=compute_macro_f1)
 
 
-def compute_threshold(features: Tensor, statistics: ClassStatistics, targets: Tensor | None = None) -> float:
-    """Return the squared distance to the nearest class mean within which most of these rows lie.
+def compute_thresholds(features: Tensor, statistics: ClassStatistics, targets: Tensor | None = None) -> Tensor:
+    """Return a squared distance for each class mean, such that most of these rows are that near to one of them.
 
     With `targets`, the rows are part of those means, and each is measured as if it were not.
     """
@@ -62,4 +62,4 @@ def compute_threshold(features: Tensor, statistics: ClassStatistics, targets: Te
         factors = torch.where(targets > 0.5, counts / (counts - 1), factors)
     distances = torch.cdist(features, statistics["means"].float()).square() * factors
     distances = distances.nan_to_num(torch.inf, torch.inf).masked_fill(counts == 0, torch.inf)
-    return float(distances.amin(1).quantile(_IN_SCOPE_SHARE))
+    return distances.amin(1).quantile(_IN_SCOPE_SHARE) * (counts + 1) / counts.clamp_min(1)

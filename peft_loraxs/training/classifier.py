@@ -213,15 +213,16 @@ class ClassifierObjective(Objective):
         if self.statistics is not None and not (is_r_trained or self.has_representative_rows):
             earlier = self.statistics.get("thresholds")
             return None if earlier is None else earlier.where(earlier > 0, earlier.max())
+        if self.statistics is None:  # the class names are part of the means, so they count as rows
+            statistics = head_fit.compute_statistics(*self._append_class_names(features, self.targets))
         if is_r_trained and not self.always_trains_r:  # R has drawn its training rows toward their means
-            threshold = calibration.compute_threshold(features[: _count_validation_rows(len(features))], statistics)
+            thresholds = calibration.compute_thresholds(features[: _count_validation_rows(len(features))], statistics)
         else:
-            threshold = calibration.compute_threshold(features, statistics, self.targets)
-        if is_r_trained and self.always_trains_r:  # with no validation rows, the frozen features bound it
+            thresholds = calibration.compute_thresholds(features, statistics, self.targets)
+        if is_r_trained and self.always_trains_r:  # with no validation rows, the frozen features bound them
             frozen = head_fit.compute_statistics(self.features, self.targets)
-            threshold = max(threshold, calibration.compute_threshold(self.features, frozen, self.targets))
-        class_count = self.targets.shape[1]
-        return torch.full((class_count,), threshold) if class_count > 1 and math.isfinite(threshold) else None
+            thresholds = thresholds.maximum(calibration.compute_thresholds(self.features, frozen, self.targets))
+        return thresholds if len(thresholds) > 1 and thresholds.isfinite().all() else None
 
     def _compute_statistics(self, features: Tensor) -> ClassStatistics:
         """`features` are those of the sample after training."""

@@ -23,6 +23,7 @@ from collections import Counter
 from pathlib import Path
 from typing import Any
 
+import torch
 import transformers
 from measuring import compare_jobs, read_jsonl, report_result, time_job
 from runs import Workload, create_adamw, create_model, train_model
@@ -30,7 +31,7 @@ from runs import Workload, create_adamw, create_model, train_model
 from peft_loraxs.cli.main import main
 from peft_loraxs.data.columns import DataOptions, Table
 from peft_loraxs.data.labels import Labels
-from peft_loraxs.inference import Predictor, evaluate_adapter
+from peft_loraxs.inference import Predictor
 from peft_loraxs.training import train_adapter, train_bank
 
 MINILM, SMOL = "sentence-transformers/all-MiniLM-L6-v2", "HuggingFaceTB/SmolLM2-135M"
@@ -136,12 +137,24 @@ def measure_alternatives(options: argparse.Namespace, directory: Path) -> None:
             losses[f"{start}, before"] = statistics.mean(x.metrics_before["loss"] for x in result.outcomes.values())
             losses[f"{start}, after"] = statistics.mean(x.metrics["loss"] for x in result.outcomes.values())
         report_result(options.results, rows=len(rows), **losses)
-    prompted_losses = []
-    for name, sample in samples.items():
-        examples = "".join(f"{row['prompt']}{row['completion']}<|endoftext|>" for row in sample[:5])
-        rows = [row | {"prompt": examples + row["prompt"]} for row in held_out if row["speaker"] == name]
-        prompted_losses.append(evaluate_adapter(bank, rows, name, compare_with_base=True)["base_loss"])
-    report_result(options.results, five_examples_in_the_prompt=statistics.mean(prompted_losses))
+    model = transformers.AutoModelForCausalLM.from_pretrained(GPT2)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(GPT2)
+
+    def compute_prompted_loss(name: str, example_count: int) -> float:
+        """A blank line ends each speech. It counts as one token, like the end token that an adapter learns."""
+        examples = "".join(f"{row['prompt']}{row['completion']}\n\n" for row in samples[name][:example_count])
+        total = count = 0
+        for row in (row for row in held_out if row["speaker"] == name):
+            prompt = tokenizer.encode(examples + row["prompt"])
+            completion = tokenizer.encode(row["completion"]) + 2 * tokenizer.encode("\n")
+            labels = torch.tensor([[-100] * len(prompt) + completion])
+            total += len(completion) * model(torch.tensor([prompt + completion]), labels=labels).loss.item()
+            count += len(completion) - 1
+        return total / count
+
+    for example_count in (0, 5):
+        loss = statistics.mean(compute_prompted_loss(name, example_count) for name in names)
+        report_result(options.results, examples_in_the_prompt=example_count, loss=loss)
 
 
 def measure_reading(options: argparse.Namespace, directory: Path) -> None:

@@ -41,7 +41,7 @@ if __name__ == "__main__":
     directory = Path(sys.argv[1])
     train(directory, "whole-False")
     train(directory, "resumed-False", str(directory / "whole-False" / "checkpoint-3"))
-    warmup = {"type": "WarmupLR", "params": {"warmup_max_lr": "auto", "warmup_num_steps": 2}}
-    trainer = train(directory, "derived", learning_rate=2e-4, deepspeed=ZERO3 | {"scheduler": warmup})
+    warmup = {"type": "WarmupLR", "params": {"warmup_max_lr": "auto", "warmup_num_steps": "auto"}}
+    trainer = train(directory, "derived", learning_rate=2e-4, warmup_steps=2, deepspeed=ZERO3 | {"scheduler": warmup})
     derived = create_optimizer(trainer.model).param_groups[0]["lr"]
     assert [group["lr"] for group in trainer.optimizer.param_groups] == pytest.approx([0.7 * derived, 2e-4])

@@ -64,8 +64,8 @@ def test_the_threshold_holds_for_new_rows_however_few_there_were(rows_per_class)
     means = 3 * torch.randn(100, 16)
     features, targets = sample_clusters(means, rows_per_class, 1.0)
     statistics = compute_statistics(features, targets)
-    expected = calibration.compute_threshold(sample_clusters(means, 20, 1.0)[0], statistics)
-    assert calibration.compute_threshold(features, statistics, targets) == pytest.approx(expected, rel=0.15)
+    expected = calibration.compute_thresholds(sample_clusters(means, 20, 1.0)[0], statistics)
+    assert (calibration.compute_thresholds(features, statistics, targets) / expected - 1).abs().max() < 0.15
 
 
 def test_confidence_is_near_chance_on_random_labels_and_high_on_clear_ones(tmp_path, encoder, bank):

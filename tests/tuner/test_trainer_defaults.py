@@ -163,4 +163,4 @@ from transformers import Trainer, TrainingArguments
 model = peft.get_peft_model(torch.nn.Sequential(torch.nn.Linear(9, 9)), peft_loraxs.LoraXSConfig(r=2))
 print(type(Trainer(model, TrainingArguments({str(tmp_path)!r})).create_optimizer()).__name__)
 """
-    assert run_python("-c", program).strip() == "LoraXSOptimizer"
+    assert run_python("-c", program).splitlines()[-1] == "LoraXSOptimizer"
