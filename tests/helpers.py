@@ -35,7 +35,7 @@ BUILDERS = {
     "t5": lambda: hf.T5ForConditionalGeneration(
         hf.T5Config(**TOKENS, d_model=32, d_ff=48, d_kv=8, num_layers=2, num_heads=4, decoder_start_token_id=0)
     ),
-    "vit": lambda: hf.ViTForImageClassification(hf.ViTConfig(**SIZES, image_size=8, patch_size=4)),
+    "vit": lambda: hf.ViTForImageClassification(hf.ViTConfig(**SIZES, image_size=8, patch_size=4, num_labels=3)),
     "mixtral": lambda: hf.MixtralForCausalLM(hf.MixtralConfig(**TEXT, **MOE)),
     "gpt_oss": lambda: hf.GptOssForCausalLM(hf.GptOssConfig(**TEXT, **MOE, head_dim=8)),
     "mlp": lambda: nn.Sequential(nn.Linear(12, 20), nn.ReLU(inplace=True), nn.Linear(20, 7, bias=False)),

@@ -1,4 +1,6 @@
 import copy
+import itertools
+import random
 import sqlite3
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
@@ -377,3 +379,17 @@ def test_an_import_with_a_repeated_class_name_is_rejected(tmp_path):
     build_adapted("roberta", labels=["a", "b", "a"]).save_pretrained(tmp_path / "adapter")
     with pytest.raises(ValueError, match="'a' more than once"):
         bank.import_adapter("ann", tmp_path / "adapter")
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_a_deletion_erases_the_copies_that_rebuilt_pages_keep(tmp_path, seed):
+    generator = random.Random(seed)
+    bank = AdapterBank.create(tmp_path / "bank", build_adapted())
+    names = [f"customer-{generator.getrandbits(64):016x}@example.com" for _ in range(1500)]
+    bank.update((name, torch.randn(bank.vector_size)) for name in names)
+    bank.backup(tmp_path / "copy")
+    deleted = generator.sample(names, 500)
+    for page in itertools.batched(deleted, 50):
+        AdapterBank.open(tmp_path / "copy").delete_many(page)
+    content = b"".join(path.read_bytes() for path in tmp_path.glob("copy*"))
+    assert [name for name in deleted if name.encode() in content] == []

@@ -114,7 +114,15 @@ def test_trl_does_not_round_r(base_dir, tmp_path):
 
     model = get_peft_model(load_quantized(base_dir, "4-bit"), build_config())
     before, data = get_adapter_vector(model), Dataset.from_dict({"text": ["abc"] * 4})
-    args = SFTConfig(tmp_path, bf16=True, use_cpu=DEVICE == "cpu", max_steps=1, learning_rate=1e-5, save_strategy="no")
+    args = SFTConfig(
+        tmp_path,
+        bf16=True,
+        use_cpu=DEVICE == "cpu",
+        max_steps=1,
+        learning_rate=1e-5,
+        save_strategy="no",
+        optim="adamw_torch",
+    )
     SFTTrainer(model, args, train_dataset=data, processing_class=build_tokenizer()).train()
     assert (get_adapter_vector(model) - before).abs().median().item() == pytest.approx(1e-5, rel=0.1)
 

@@ -19,6 +19,7 @@ import filelock
 from . import LOCK_TIMEOUT_SECONDS, BankError
 
 _FORK_TIMEOUT_SECONDS = 5
+_MAX_VACUUM_BYTES = 256 << 20  # a larger file would block other writers for too long
 _CAUSES = {
     sqlite3.SQLITE_FULL: "cannot grow, because the disk is full",
     sqlite3.SQLITE_IOERR: "could not be read or written: the disk may be full or failing",
@@ -166,10 +167,20 @@ def begin_write(path: Path, wipe: bool = False) -> Iterator[sqlite3.Connection]:
         yield database
         _require_same_file(path, before)
         database.execute("COMMIT")
+        if wipe and before.st_size <= _MAX_VACUUM_BYTES:
+            _vacuum_file(database, path)
         is_log_empty = _truncate_log(database, LOCK_TIMEOUT_SECONDS if wipe else 0.05)
         _require_same_file(path, before)
     if wipe and not is_log_empty:
         raise BankError(f"The entries are deleted, but {path}-wal still holds their bytes, since it stayed in use.")
+
+
+def _vacuum_file(database: sqlite3.Connection, path: Path) -> None:
+    """When SQLite rebuilds a page, its unused space can keep copies of rows, which `secure_delete` does not clear."""
+    try:
+        database.execute("VACUUM")
+    except sqlite3.DatabaseError as error:
+        raise BankError(f"The entries are deleted, but {path} may still hold some of their bytes ({error}).") from error
 
 
 def _require_same_file(path: Path, before: os.stat_result) -> None:
