@@ -18,6 +18,7 @@ from ..mixed_batch.planning import BASE
 from . import keys, progress, revisions
 from .attachment import attach_bank
 from .entries import EntryCodec, read_class_statistics, write_class_statistics
+from .job_records import JobRecords
 from .records import (
     POOLED_KEYS,
     SCHEMA_KEYS,
@@ -49,7 +50,7 @@ class AdapterBank(MutableMapping[str, AdapterVector]):
     def __init__(self, location: BankLocation, read_only: bool = False) -> None:
         self.store = RecordStore(location, read_only)
         self.path = self.store.location
-        self._location = self.path if isinstance(self.path, Path) else location  # with any password
+        self.private_location = self.path if isinstance(self.path, Path) else location  # with any password
         self._codecs: dict[Identity, EntryCodec] = {}
         self.store.accept_schema = self._accept_schema
         self._load_schema(self.store.read_schema())
@@ -174,16 +175,21 @@ class AdapterBank(MutableMapping[str, AdapterVector]):
         return [name for name in vectors if name not in unchanged]
 
     def delete_many(self, names: Iterable[str]) -> None:
-        """Delete every revision and every key of these names. An unknown name raises `KeyError`, and deletes none."""
+        """Delete these names with their revisions, keys, files and jobs. An unknown name raises, and deletes none."""
         if isinstance(names, str):
             raise TypeError(f"delete_many takes a list of names, not the one name {names!r}.")
         requested = list(dict.fromkeys(map(encode_name, names)))
         with self.store.begin_write(wipe=True) as transaction:
             for page in batched(requested, _PAGE_SIZE):
-                _require_entries(transaction, page)
+                had_jobs = JobRecords(transaction).erase_users(list(map(decode_name, page)))
+                _require_entries(transaction, [name for name in page if decode_name(name) not in had_jobs])
                 revisions.delete_entries(transaction, page)
                 keys.revoke_keys_of(transaction, page)
                 progress.mark_deleted(transaction, list(map(decode_name, page)))
+
+    def check_vector(self, vector: Tensor) -> None:
+        """Raise `ValueError` if the bank could not store it."""
+        self._codec.encode_entry(vector)
 
     def check_writable(self) -> None:
         with self.store.begin_write():
@@ -312,18 +318,19 @@ class AdapterBank(MutableMapping[str, AdapterVector]):
 
     # Keys
 
-    def create_key(self, name: str) -> str:
-        """Return a new API key that opens only `name`. It cannot be read again."""
+    def create_key(self, name: str, can_train: bool = False) -> str:
+        """Return a new API key that opens only `name`, and with `can_train` its jobs. It cannot be read again."""
         with self.store.begin_write() as transaction:
             _require_entries(transaction, [encode_name(name)])
-            return keys.create_key(transaction, encode_name(name))
+            return keys.create_key(transaction, encode_name(name), can_train)
 
-    def list_keys(self) -> list[keys.KeyInfo]:
-        return self.store.run_read(keys.list_keys)
+    def list_keys(self, name: str | None = None) -> list[keys.KeyInfo]:
+        return self.store.run_read(partial(keys.list_keys, name=None if name is None else encode_name(name)))
 
-    def revoke_key(self, key_id: str) -> None:
+    def revoke_key(self, key_id: str, name: str | None = None) -> None:
+        """With `name`, a key of another name is a `KeyError`."""
         with self.store.begin_write() as transaction:
-            keys.revoke_key(transaction, key_id)
+            keys.revoke_key(transaction, key_id, name)
 
     def copy_keys(self, other: AdapterBank) -> int:
         """Give `other` the keys of the names that both banks have, and return their number."""
@@ -400,7 +407,7 @@ class AdapterBank(MutableMapping[str, AdapterVector]):
         self.close()
 
     def __reduce__(self) -> tuple[Callable[..., Self], tuple[BankLocation, bool]]:
-        return self.open, (self._location, self.store.read_only)
+        return self.open, (self.private_location, self.store.read_only)
 
     def __repr__(self) -> str:
         return f"AdapterBank({str(self.path)!r}, vector_size={self.vector_size}, dtype={self.dtype})"

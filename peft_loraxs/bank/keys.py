@@ -7,7 +7,7 @@ import re
 import secrets
 import time
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from datetime import UTC, datetime
 from typing import NamedTuple
 
@@ -22,17 +22,23 @@ class KeyInfo:
     key_id: str
     name: str
     created: datetime
+    can_train: bool
+
+    def to_dict(self) -> dict[str, object]:
+        return asdict(self) | {"created": self.created.isoformat()}
 
 
 class KeyAccess(NamedTuple):
     is_key_required: bool  # true from the bank's first key on, even if all are revoked
     name: str | None  # the name that the key opens, or None if it is not valid
+    key_id: str | None = None
+    can_train: bool = False
 
 
-def create_key(transaction: Transaction, name: bytes) -> str:
+def create_key(transaction: Transaction, name: bytes, can_train: bool) -> str:
     key_id = secrets.token_hex(8)
     key = f"lxs_{key_id}_{secrets.token_hex(32)}"
-    fields = {"name": decode_name(name), "sha256": _hash_key(key), "created": int(time.time())}
+    fields = {"name": decode_name(name), "sha256": _hash_key(key), "created": int(time.time()), "can_train": can_train}
     add_keys(transaction, {key_id.encode(): json.dumps(fields).encode()})
     return key
 
@@ -51,18 +57,20 @@ def read_keys_of(snapshot: Snapshot, names: Collection[bytes]) -> dict[bytes, by
     return {key_id: record.data for (_, key_id), record in records.items()}
 
 
-def list_keys(snapshot: Snapshot) -> list[KeyInfo]:
+def list_keys(snapshot: Snapshot, name: bytes | None) -> list[KeyInfo]:
     keys = []
-    for page in snapshot.iter_keys("keys"):
+    for page in snapshot.iter_keys("keys") if name is None else [_read_key_ids(snapshot, [name])]:
         for (_, key_id), record in snapshot.read_records([("keys", key_id) for key_id in page]).items():
             fields = json.loads(record.data)
-            keys.append(KeyInfo(key_id.decode(), fields["name"], datetime.fromtimestamp(fields["created"], UTC)))
+            created = datetime.fromtimestamp(fields["created"], UTC)
+            keys.append(KeyInfo(key_id.decode(), fields["name"], created, fields.get("can_train", False)))
     return sorted(keys, key=lambda key: (key.name, key.created))
 
 
-def revoke_key(transaction: Transaction, key_id: str) -> None:
+def revoke_key(transaction: Transaction, key_id: str, owner: str | None) -> None:
     key: Key = ("keys", encode_name(key_id))
-    if (record := transaction.read_records([key]).get(key)) is None:
+    record = transaction.read_records([key]).get(key)
+    if record is None or owner not in (None, json.loads(record.data)["name"]):
         raise KeyError(key_id)
     name = encode_name(json.loads(record.data)["name"])
     transaction.put_data("key_owners", {name: b" ".join(x for x in _read_key_ids(transaction, [name]) if x != key[1])})
@@ -78,8 +86,10 @@ def check_key(snapshot: Snapshot, key: str) -> KeyAccess:
     lookup: Key = ("keys", match[1].encode() if (match := _KEY_PATTERN.fullmatch(key)) else b"")
     records = snapshot.read_records([SETTINGS_KEY, lookup])
     fields = json.loads(records[lookup].data) if lookup in records else None
-    is_valid = fields is not None and hmac.compare_digest(fields["sha256"], _hash_key(key))
-    return KeyAccess(snapshot.read_settings(records).requires_key, fields["name"] if fields and is_valid else None)
+    is_required = snapshot.read_settings(records).requires_key
+    if fields is None or not hmac.compare_digest(fields["sha256"], _hash_key(key)):
+        return KeyAccess(is_required, None)
+    return KeyAccess(is_required, fields["name"], lookup[1].decode(), fields.get("can_train", False))
 
 
 def _read_key_ids(snapshot: Snapshot, names: Collection[bytes]) -> list[bytes]:

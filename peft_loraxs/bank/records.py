@@ -149,13 +149,13 @@ class RecordStore:
             self._writing_threads.discard(thread)
 
     def copy_to(self, location: BankLocation, record_bytes: int) -> None:
-        """Copy every record, as of one moment, into a new bank."""
+        """Copy every record but those of files and jobs, as of one moment, into a new bank."""
 
         def copy_records(source: Snapshot, writer: Writer) -> None:
             for table in TABLES:
                 for page in Snapshot(self, writer).iter_keys(table):  # left by an attempt that is being repeated
                     writer.delete_records(table, page)
-                for page in source.iter_keys(table):
+                for page in source.iter_keys(table) if table != "jobs" else ():  # that one holds training text
                     records = source.reader.get_records([(table, name) for name in page])
                     writer.put_records(table, [(name, record) for (_, name), record in records.items()])
             settings = source.read_settings().to_bytes()

@@ -25,6 +25,10 @@ class Revision:
     size_bytes: int  # of the head, and of the vector unless a later revision has the same
     parent: int | None  # the revision whose content this one's was made from
 
+    def to_dict(self) -> dict[str, object]:
+        written = self.time and self.time.isoformat()
+        return {"revision": self.number, "time": written, "bytes": self.size_bytes, "parent": self.parent}
+
 
 class EarlierRevision(NamedTuple):
     number: int

@@ -1,21 +1,21 @@
-"""`loraxs bank`. None of its actions needs the base model."""
+"""`loraxs bank`. Only `create` needs the base model."""
 
 import argparse
 import json
 import sys
 from contextlib import nullcontext
-from dataclasses import asdict
 
 from ..bank import AdapterBank
 from ..bank.maintenance import describe_bank, describe_entry, import_entry, join_banks
 from ..checkpoint.base_check import allow_other_base
-from .parsing import RedactingParser
+from .parsing import RedactingParser, parse_flags
 
 # What each takes after the bank, and what it does.
 _ACTIONS = {
+    "create": ((), "Create an empty bank: BANK --model_name_or_path MODEL --task TASK [flags of `loraxs train`]."),
     "list": ((), "Print the names, one a line."),
     "show": (("name?",), "Describe the bank, or one entry, as JSON."),
-    "delete": (("names+",), "Delete entries, all or none, with their revisions and keys."),
+    "delete": (("names+",), "Delete entries, all or none, with their revisions, keys, files and jobs."),
     "export": (("name", "directory"), "Write an entry as an ordinary adapter directory."),
     "import": (("name", "directory"), "Store an adapter directory under a name."),
     "join": (("others+",), "Add the entries of other banks of the same kind."),
@@ -36,6 +36,15 @@ _READING_ACTIONS = ("list", "show", "export", "backup", "history", "key list", "
 
 
 def run_bank(arguments: list[str]) -> None:
+    options, other_arguments = _build_parser().parse_known_args(arguments)
+    if options.action == "create":
+        from ..training import TrainOptions, create_bank  # imports Trainer
+
+        flags = parse_flags(
+            "bank create", ["--bank", options.bank, "--dataset", "", *other_arguments], create_bank, TrainOptions
+        )
+        create_bank(**{name: value for name, value in flags.items() if name != "dataset"})
+        return
     options = _build_parser().parse_args(arguments)
     policy = allow_other_base() if getattr(options, "allow_other_base", False) else nullcontext()
     with AdapterBank.open(options.bank, read_only=options.action in _READING_ACTIONS) as bank, policy:
@@ -64,6 +73,8 @@ def _build_parser() -> argparse.ArgumentParser:
             count = positional[-1] if positional[-1] in "?+" else None
             kind = int if "revision" in positional else str
             action.add_argument(positional.rstrip("?+"), nargs=count, type=kind)
+        if name == "key create":
+            action.add_argument("--can_train", action="store_true", help="Let it create jobs for this name too.")
         if name in ("import", "join"):
             action.add_argument("--overwrite", action="store_true", help="Replace entries that have the same name.")
             action.add_argument("--allow_other_base", action="store_true", help="Accept a sibling of the base model.")
@@ -106,18 +117,16 @@ def _run_action(bank: AdapterBank, options: argparse.Namespace) -> None:
             bank.backup(options.copy)
         case "history":
             for revision in bank.list_revisions(options.name):
-                time = revision.time and revision.time.isoformat()
-                fields = {"revision": revision.number, "time": time, "bytes": revision.size_bytes}
-                print(json.dumps(fields | {"parent": revision.parent}))
+                print(json.dumps(revision.to_dict()))
         case "rollback":
             print(f"Restored as revision {bank.restore_revision(options.name, options.revision)}")
         case "key create":
-            key = bank.create_key(options.name)
+            key = bank.create_key(options.name, options.can_train)
             print(f"The key's id is {key.split('_')[1]}. The key cannot be shown again.", file=sys.stderr)
             print(key)
         case "key list":
             for info in bank.list_keys():
-                print(json.dumps(asdict(info) | {"created": info.created.isoformat()}))
+                print(json.dumps(info.to_dict()))
         case "key revoke":
             bank.revoke_key(options.key_id)
         case "key copy":

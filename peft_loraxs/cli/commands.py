@@ -108,6 +108,12 @@ def run_serve(arguments: list[str]) -> None:
     serve_adapters(vllm_arguments=vllm_arguments, **options)
 
 
+def run_worker(arguments: list[str]) -> None:
+    from ..jobs import worker  # imports Trainer
+
+    worker.run_worker(**parse_flags("worker", arguments, worker.WorkerOptions))
+
+
 def run_push(arguments: list[str]) -> None:
     print(f"Pushed {push_adapter(**parse_flags('push', arguments, push_adapter))}")
 

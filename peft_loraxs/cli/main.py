@@ -18,6 +18,7 @@ _COMMANDS = {
     "generate": ("commands.run_generate", "Complete, classify or embed a prompt or a file."),
     "predict": ("commands.run_generate", "The same, by the name that suits a classifier."),
     "serve": ("commands.run_serve", "Serve a bank or an adapter through an OpenAI-compatible API."),
+    "worker": ("commands.run_worker", "Apply the training jobs that a server has accepted."),
     "bank": ("bank.run_bank", "Manage a bank's entries, revisions and keys."),
     "inspect": ("commands.run_inspect", "Show each layer's rank, strength and fit."),
     "export": ("commands.run_export", "Write a compact file, a LoRA, a GGUF or a merged model."),
@@ -62,7 +63,9 @@ def main(argv: Sequence[str] | None = None) -> None:
 
 def _describe_error(error: Exception, command: str) -> str:
     if isinstance(error, ModuleNotFoundError):
-        extra = _EXTRAS.get(error.name or "", "serve" if command == "serve" else "train")
+        extra = _EXTRAS.get(
+            error.name or "", "serve" if command == "serve" and error.name not in ("datasets", "ijson") else "train"
+        )
         return f"{error.name} is missing. Install it, or peft_loraxs with its `{extra}` extra."
     if isinstance(error, ValueError | OSError | ImportError):
         return str(error)

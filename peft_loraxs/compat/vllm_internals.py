@@ -46,6 +46,11 @@ def list_linear_layers(model: nn.Module) -> dict[str, list[str]]:
     return fused
 
 
+def list_attention_layers(model: nn.Module) -> list[nn.Module]:
+    """Each is called with a query and two tensors that it writes to the KV cache."""
+    return [module for module in model.modules() if type(module).__name__ in ("Attention", "MLAAttention")]
+
+
 def get_output_sizes(model: nn.Module, name: str) -> list[int]:
     """Return the widths of the slices into which vLLM divides a fused layer."""
     return list(getattr(model.get_submodule(name), "output_sizes", ()))

@@ -13,7 +13,7 @@ from ..files.directories import reject_password
 from . import conversations
 from .conversations import Message, add_system_message, to_messages
 from .delimited import Layout
-from .rows import DatasetSource, Row, UserRows, is_blank, normalize_column_name
+from .rows import DatasetSource, MemoryFile, Row, UserRows, is_blank, normalize_column_name
 from .tables import read_rows
 
 logger = logging.getLogger(__name__)
@@ -37,6 +37,7 @@ _NAMES_OF_ROLE = {
     "document": ("positive", "document"),
     "negative": ("negative",),
 }
+KNOWN_NAMES = {name for group in (*_TEXT_COLUMNS, *_NAMES_OF_ROLE.values()) for name in group}
 _FEEDBACK_VALUES = {
     **dict.fromkeys(("true", "1", "1.0", "+1", "up", "thumbs_up", "yes", "good", "like", "positive", "👍"), True),
     **dict.fromkeys(
@@ -139,6 +140,8 @@ class Table:
         self.limit = limit
         self.inputs_for = inputs_for
         self.source = source = os.fspath(dataset) if isinstance(dataset, str | os.PathLike) else f"The {split} dataset"
+        if isinstance(dataset, MemoryFile):
+            self.source = source = dataset.name
         roles = ("text", "text_pair", "label", "prompt", "completion", "messages")
         self.named = {
             role: normalize_column_name(name) for role in roles if (name := getattr(options, f"{role}_column"))
@@ -159,7 +162,8 @@ class Table:
             extras += [name for name in ("input", "context") if name in names]
         using = [role if role == name else f"{name} as {role}" for role, name in columns.items()] + extras
         unused = [name for name in names if name not in (*columns.values(), *extras)]
-        logger.info(f"{source}: using {', '.join(using)}" + f"; not {', '.join(unused)}" * bool(unused))
+        if not isinstance(dataset, MemoryFile):  # a worker's log holds no user's text
+            logger.info(f"{source}: using {', '.join(using)}" + f"; not {', '.join(unused)}" * bool(unused))
 
     @property
     def roles(self) -> set[str]:
@@ -185,10 +189,7 @@ class Table:
 
     def _is_header(self, names: list[str]) -> bool:
         """Only a known name makes a header, since any row at all has one cell that could be a text's column."""
-        standard = {
-            *self.named.values(),
-            *(name for group in (*_TEXT_COLUMNS, *_NAMES_OF_ROLE.values()) for name in group),
-        }
+        standard = {*self.named.values(), *KNOWN_NAMES}
         has_label = len(names) > 1 and self._find_column("label", names) is not None
         return not standard.isdisjoint(names) and (has_label or self._assign_roles(names) is not None)
 

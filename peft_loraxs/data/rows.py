@@ -11,6 +11,7 @@ import tempfile
 from array import array
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import Any, NamedTuple, Protocol, Self
 
@@ -26,7 +27,16 @@ class DataFrame(Protocol):
     def itertuples(self) -> Iterable[tuple[object, ...]]: ...
 
 
-DatasetSource = str | os.PathLike[str] | Iterable[Mapping[str, object]] | DataFrame  # a `datasets.Dataset` is iterable
+@dataclass(frozen=True)
+class MemoryFile:
+    """An uploaded text file, which is never written to disk under a name."""
+
+    name: str  # for messages
+    suffix: str
+    content: bytes = field(repr=False)
+
+
+DatasetSource = str | os.PathLike[str] | MemoryFile | Iterable[Mapping[str, object]] | DataFrame
 
 
 class Row(NamedTuple):

@@ -17,7 +17,7 @@ from typing import Any, TextIO
 
 from ..files import stage_files
 from .delimited import Layout, read_csv_rows, read_sheet_rows
-from .rows import MAX_ROW_CHARACTERS, DatasetSource, NamedClass, Row, build_row, is_blank
+from .rows import MAX_ROW_CHARACTERS, DatasetSource, MemoryFile, NamedClass, Row, build_row, is_blank
 
 _JSON = (".jsonl", ".ndjson", ".json")
 _SUFFIXES = (".csv", ".tsv", *_JSON, ".txt", ".xlsx", ".parquet")
@@ -30,10 +30,13 @@ def read_rows(dataset: DatasetSource, source: str, split: str, subset: str | Non
     """Without the empty rows. `subset` is a Hub dataset's config, or a workbook's sheet."""
     is_empty = True
     try:
-        is_location = isinstance(dataset, str | os.PathLike)
-        for row in (
-            _read_all_rows(source, split, subset, layout) if is_location else _read_memory_rows(source, dataset, split)
-        ):
+        if isinstance(dataset, MemoryFile):
+            rows = _read_text_file(source, dataset, dataset.suffix, layout)
+        elif isinstance(dataset, str | os.PathLike):
+            rows = _read_all_rows(source, split, subset, layout)
+        else:
+            rows = _read_memory_rows(source, dataset, split)
+        for row in rows:
             if not all(map(is_blank, row.values.values())):
                 is_empty = False
                 yield row
@@ -81,6 +84,10 @@ def _read_all_rows(source: str, split: str, subset: str | None, layout: Layout) 
         return _read_dataset_rows(source, lambda: _read_parquet_batches(path))
     if suffix == ".xlsx":
         return _read_workbook_rows(source, path, subset, layout)
+    return _read_text_file(source, path, suffix, layout)
+
+
+def _read_text_file(source: str, path: Path | MemoryFile, suffix: str, layout: Layout) -> Iterator[Row]:
     with _open_text(path) as file:
         start = file.read(4096)
     if "\0" in start:
@@ -98,15 +105,17 @@ def _get_suffix(path: Path) -> str:
     return Path(path.name.lower().removesuffix(".gz")).suffix
 
 
-def _open_binary(path: Path) -> gzip.GzipFile | io.BufferedReader:
+def _open_binary(path: Path | MemoryFile) -> gzip.GzipFile | io.BufferedReader | io.BytesIO:
+    if isinstance(path, MemoryFile):
+        return io.BytesIO(path.content)
     return gzip.open(path) if path.suffix.lower() == ".gz" else path.open("rb")
 
 
-def _open_text(path: Path) -> TextIO:
+def _open_text(path: Path | MemoryFile) -> TextIO:
     return io.TextIOWrapper(_open_binary(path), encoding="utf-8-sig", newline="")
 
 
-def _read_lines(source: str, path: Path) -> Iterator[tuple[str, str]]:
+def _read_lines(source: str, path: Path | MemoryFile) -> Iterator[tuple[str, str]]:
     with _open_text(path) as file:
         for number, line in enumerate(iter(lambda: file.readline(MAX_ROW_CHARACTERS + 1), ""), 1):
             if len(line) > MAX_ROW_CHARACTERS:
@@ -115,7 +124,7 @@ def _read_lines(source: str, path: Path) -> Iterator[tuple[str, str]]:
                 yield f"{source}, line {number},", text
 
 
-def _read_text_rows(source: str, path: Path) -> Iterator[Row]:
+def _read_text_rows(source: str, path: Path | MemoryFile) -> Iterator[Row]:
     return (build_row(location, [("text", line)]) for location, line in _read_lines(source, path))
 
 
@@ -126,7 +135,7 @@ def _build_json_rows(items: Iterable[tuple[str, Any]]) -> Iterator[Row]:
         yield build_row(location, item.items())
 
 
-def _read_json_lines(source: str, path: Path) -> Iterator[tuple[str, Any]]:
+def _read_json_lines(source: str, path: Path | MemoryFile) -> Iterator[tuple[str, Any]]:
     for location, line in _read_lines(source, path):
         try:
             yield location, json.loads(line)
@@ -136,7 +145,7 @@ def _read_json_lines(source: str, path: Path) -> Iterator[tuple[str, Any]]:
             raise ValueError(f"{location} is nested too deeply.") from None
 
 
-def _read_json_array(source: str, path: Path) -> Iterator[tuple[str, Any]]:
+def _read_json_array(source: str, path: Path | MemoryFile) -> Iterator[tuple[str, Any]]:
     import ijson
 
     with _open_binary(path) as file:

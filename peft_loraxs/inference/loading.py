@@ -161,14 +161,14 @@ class ModelOptions:
         return LoadedAdapter(model, directory, None)
 
 
-def open_bank(adapter: AdapterSource, name: str | None, is_name_required: bool = False) -> AdapterBank | None:
+def open_bank(
+    adapter: AdapterSource, name: str | None, is_name_required: bool = False, read_only: bool = True
+) -> AdapterBank | None:
     """Return None if `adapter` is not a bank."""
     is_bank = isinstance(adapter, AdapterBank) or is_bank_location(adapter)
     if is_bank != (name is not None) and (is_name_required or not is_bank):
         raise ValueError("`name=` goes with a bank: pass both the bank as `adapter=` and the entry as `name=`.")
-    bank = (
-        adapter if isinstance(adapter, AdapterBank) else AdapterBank.open(adapter, read_only=True) if is_bank else None
-    )
+    bank = adapter if isinstance(adapter, AdapterBank) else AdapterBank.open(adapter, read_only) if is_bank else None
     if bank is not None and name is not None and name not in bank:
         raise ValueError(f"{bank.path} has no entry named {name!r}.")
     return bank

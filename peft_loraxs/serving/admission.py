@@ -7,8 +7,9 @@ import json
 import logging
 import os
 import time
-from collections.abc import Callable, Collection, Hashable, Mapping
+from collections.abc import AsyncGenerator, Callable, Collection, Hashable, Mapping
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
@@ -17,9 +18,11 @@ from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from ..bank import AdapterBank, BankError
+from ..bank.job_records import Totals
 from ..bank.records import MAX_NAME_BYTES
 from ..checkpoint.vectors import AdapterVector
 from ..inference.loading import AdapterSource, ModelOptions
+from ..jobs.queue import read_totals
 from .engines import ServedAdapter
 from .fairness import FairSlots
 from .schemas import RequestError
@@ -43,7 +46,9 @@ class ServeOptions(ModelOptions):
         allowed_hosts: Values of the Host header to accept without a key, besides loopback.
         batch_size: The most sequences that run at once.
         max_requests: The most requests, running and waiting.
-        max_request_bytes: The largest body of a request.
+        max_request_bytes: The largest body of a request, except for a file.
+        training_workers: Accept training jobs, and start this many workers. Without it, no route changes the bank.
+        max_job_seconds: A job of those workers that runs for longer fails.
     """
 
     adapter: AdapterSource = field(repr=False)
@@ -55,6 +60,8 @@ class ServeOptions(ModelOptions):
     batch_size: int = 64
     max_requests: int = 256
     max_request_bytes: int = 1 << 20
+    training_workers: int | None = None
+    max_job_seconds: float = 3600
 
 
 class ServerMetrics:
@@ -74,12 +81,15 @@ class ServerMetrics:
         )
         self.bank_reads = Histogram("loraxs_bank_read_seconds", "Reads of the bank.", registry=registry)
         self.bank_errors = Counter("loraxs_bank_errors", "Reads of the bank that failed.", registry=registry)
+        self.queued_jobs = Gauge("loraxs_queued_jobs", "The bank's waiting and running jobs.", registry=registry)
+        self.failed_jobs = Gauge("loraxs_failed_jobs", "The bank's jobs that have failed.", registry=registry)
 
 
 class Caller(NamedTuple):
     has_key: bool
     name: str | None = None  # the one name that a customer's key opens. None opens everything.
     key: str = ""  # a customer's
+    can_train: bool = False
 
 
 @dataclass
@@ -101,7 +111,7 @@ class Catalog:
         if self.bank is not None:
             access = await self._read_bank(lambda bank: bank.check_key(key))
             if access.name is not None:
-                return Caller(True, access.name, key)
+                return Caller(True, access.name, key, access.can_train)
             is_required |= access.is_key_required
         if is_required:
             raise RequestError(401, "The API key is missing or wrong.")
@@ -127,6 +137,18 @@ class Catalog:
         if self.bank is not None:
             await self._read_bank(lambda bank: bank.settings)
 
+    async def update_job_metrics(self) -> None:
+        """The other metrics matter most while the bank is down, so a failure keeps the earlier values."""
+        with suppress(RequestError):
+            totals = Totals() if self.bank is None else await self._read_bank(read_totals)
+            self.metrics.queued_jobs.set(totals.unfinished)
+            self.metrics.failed_jobs.set(totals.failed)
+
+    def report_bank_error(self, error: Exception) -> RequestError:
+        self.metrics.bank_errors.inc()
+        logger.error(str(error) or "A read of the bank timed out.")  # it names a path, which is not for the client
+        return RequestError(503, "The bank of adapters cannot be used.")
+
     async def _read_bank[Result](self, job: Callable[[AdapterBank], Result]) -> Result:
         assert self.bank is not None
         try:
@@ -134,9 +156,7 @@ class Catalog:
                 async with asyncio.timeout(_BANK_TIMEOUT_SECONDS):
                     return await asyncio.get_running_loop().run_in_executor(self._executor, job, self.bank)
         except (BankError, TimeoutError) as error:
-            self.metrics.bank_errors.inc()
-            logger.error(str(error) or "A read of the bank timed out.")  # it names a path, which is not for the client
-            raise RequestError(503, "The bank of adapters cannot be read.") from None
+            raise self.report_bank_error(error) from None
 
 
 def _read_entry(bank: AdapterBank, caller: Caller, name: str, revision: int | None) -> ServedAdapter | None:
@@ -212,11 +232,12 @@ class AdmissionMiddleware:
         )
         if not caller.has_key:
             self._check_host(headers.get("host", ""))
-        if scope["method"] == "GET":
+        is_prediction = scope["method"] == "POST" and scope["route_path"] in self.post_paths
+        if scope["method"] == "GET" or (self.options.training_workers is not None and not is_prediction):
             return await self.app(scope, receive, send)
-        if scope["method"] != "POST" or scope["route_path"] not in self.post_paths:
+        if not is_prediction:
             raise RequestError(404, "There is no such route.")
-        body = await self._read_body(headers, receive)
+        body = await read_json(headers, receive, self.options.max_request_bytes)
         adapter = await self._find_adapter(caller, body)
         # Each customer of a bank is one user. Any other request is its own.
         context = RequestContext(body, adapter, object() if adapter.revision is None else adapter.name, arrival_time)
@@ -233,28 +254,6 @@ class AdmissionMiddleware:
         }
         if not is_loopback(host) and allowed.isdisjoint((host.lower(), header.lower(), "*")):
             raise RequestError(403, "This `Host` is not allowed without an API key. List it in `allowed_hosts=`.")
-
-    async def _read_body(self, headers: Headers, receive: Receive) -> dict[str, Any]:
-        if not headers.get("content-type", "").startswith("application/json"):  # which a web page cannot send unasked
-            raise RequestError(415, "Send JSON, with the header Content-Type: application/json.")
-        data = bytearray()
-        limit = self.options.max_request_bytes
-        message: Message = {"more_body": True}
-        try:
-            async with asyncio.timeout(_BODY_TIMEOUT_SECONDS):
-                while message.get("more_body") and max(len(data), int(headers.get("content-length", 0))) <= limit:
-                    message = await receive()
-                    data += message.get("body", b"")
-            if message.get("more_body") or len(data) > limit:
-                raise RequestError(413, f"A request may have {limit:,} bytes.")
-            json.dumps(body := json.loads(data), ensure_ascii=False).encode()  # fails on half of a surrogate pair
-        except TimeoutError:
-            raise RequestError(408, "The request's body took too long to arrive.") from None
-        except ValueError, RecursionError:
-            raise RequestError(400, "The request's body is not valid JSON in valid Unicode.") from None
-        if not isinstance(body, dict):
-            raise RequestError(400, "The request's body must be a JSON object.")
-        return body
 
     async def _find_adapter(self, caller: Caller, body: dict[str, Any]) -> ServedAdapter:
         name = body.get("model")
@@ -293,6 +292,37 @@ class AdmissionMiddleware:
             release_slot()
         if not work.cancelled():
             work.result()
+
+
+async def read_body(headers: Headers, receive: Receive, limit: int, timeout: float) -> AsyncGenerator[bytes]:
+    deadline = asyncio.get_running_loop().time() + timeout
+    size = 0
+    message: Message = {"more_body": True}
+    while message.get("more_body") and max(size, int(headers.get("content-length", 0))) <= limit:
+        try:
+            async with asyncio.timeout_at(deadline):
+                message = await receive()
+        except TimeoutError:
+            raise RequestError(408, "The request's body took too long to arrive.") from None
+        if message["type"] == "http.disconnect":
+            raise RequestError(400, "The request's body is incomplete.")
+        size += len(message.get("body", b""))
+        yield message.get("body", b"")
+    if message.get("more_body") or size > limit:
+        raise RequestError(413, f"A request may have {limit:,} bytes.")
+
+
+async def read_json(headers: Headers, receive: Receive, limit: int) -> dict[str, Any]:
+    if not headers.get("content-type", "").startswith("application/json"):  # which a web page cannot send unasked
+        raise RequestError(415, "Send JSON, with the header Content-Type: application/json.")
+    try:
+        data = b"".join([chunk async for chunk in read_body(headers, receive, limit, _BODY_TIMEOUT_SECONDS)])
+        json.dumps(body := json.loads(data), ensure_ascii=False).encode()  # fails on half of a surrogate pair
+    except ValueError, RecursionError:
+        raise RequestError(400, "The request's body is not valid JSON in valid Unicode.") from None
+    if not isinstance(body, dict):
+        raise RequestError(400, "The request's body must be a JSON object.")
+    return body
 
 
 def is_loopback(host: str) -> bool:

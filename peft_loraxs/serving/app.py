@@ -1,9 +1,12 @@
 """The routes, and `create_app` and `serve_adapters`, which assemble a server."""
 
+import asyncio
 import gc
+import os
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
+from dataclasses import fields
 from pathlib import Path
 from typing import cast
 
@@ -15,15 +18,17 @@ from starlette.responses import JSONResponse, Response
 from starlette.routing import Route, Router
 from starlette.types import ASGIApp
 
-from ..bank import AdapterBank
+from ..bank import AdapterBank, BankError
 from ..bank.attachment import attach_bank
 from ..bank.entries import read_class_statistics
 from ..bank.schema import BankSchema
 from ..checkpoint.vectors import get_adapter_vector
 from ..config import LoraXSConfig
 from ..files.directories import redact_passwords
-from ..inference.loading import AdapterSource, open_bank
+from ..inference.loading import AdapterSource, ModelOptions, open_bank
 from ..inference.predictor import Predictor
+from ..jobs.processes import supervise_worker
+from ..jobs.queue import erase_expired_records
 from ..tasks import TASKS
 from ..tasks.base import EncodingOptions
 from ..tasks.generation import GenerationTask
@@ -37,6 +42,7 @@ from .responses import create_response
 from .schemas import RequestError
 
 _DRAIN_TIMEOUT_SECONDS = 30
+_EXPIRY_SECONDS = 10
 _POST_PATHS = sorted({path for task_class in TASKS for path in task_class.routes})
 Handler = Callable[[RequestContext], Awaitable[Response]]
 
@@ -60,7 +66,7 @@ def create_app(adapter: AdapterSource, vllm_arguments: Sequence[str] = (), **opt
     settings = ServeOptions(adapter=adapter, **options)  # type: ignore[arg-type]
     if min(settings.batch_size, settings.max_requests, settings.max_request_bytes) < 1:
         raise ValueError("`batch_size=`, `max_requests=` and `max_request_bytes=` must be at least 1.")
-    bank = open_bank(adapter, None)
+    bank = open_bank(adapter, None) if settings.training_workers is None else _open_writable_bank(settings)
     is_exposed = not is_loopback(settings.host)
     if is_exposed and not (settings.api_key or (bank is not None and bank.settings.requires_key)):
         raise ValueError(
@@ -77,7 +83,38 @@ def create_app(adapter: AdapterSource, vllm_arguments: Sequence[str] = (), **opt
     if settings.engine == "vllm":
         predictor.model.to("meta")  # vLLM loads its own weights
         gc.collect()
-    return AdmissionMiddleware(_build_router(handlers, engine, catalog), catalog, settings, _POST_PATHS)
+    return AdmissionMiddleware(_build_router(handlers, engine, catalog, settings), catalog, settings, _POST_PATHS)
+
+
+def _open_writable_bank(options: ServeOptions) -> AdapterBank:
+    """A bank that has had a key needs one for ever, so the server cannot become open later."""
+    if (options.training_workers or 0) < 0 or not options.max_job_seconds > 0:
+        raise ValueError("`training_workers=` must be at least 0, and `max_job_seconds=` above 0.")
+    if options.training_workers and not all(
+        isinstance(x, str | os.PathLike | None) for x in (options.model_name_or_path, options.tokenizer)
+    ):
+        raise ValueError("Workers load their own model, so pass `model_name_or_path=` and `tokenizer=` by name.")
+    if (bank := open_bank(options.adapter, None, read_only=False)) is None:
+        raise ValueError("`training_workers=` needs a bank as `adapter=`. `loraxs bank create` makes an empty one.")
+    if not (options.api_key or bank.settings.requires_key):
+        raise ValueError(
+            "`training_workers=` lets requests change the bank, so it needs `api_key=` or $LORAXS_API_KEY."
+        )
+    bank.check_writable()
+    return bank
+
+
+async def _run_background_jobs(bank: AdapterBank, options: ServeOptions) -> None:
+    """Keep the workers running, and erase expired files even if there is no worker."""
+    values = {x.name: getattr(options, x.name) for x in fields(ModelOptions)}
+    values |= {"adapter": bank.private_location, "max_job_seconds": options.max_job_seconds}
+    async with asyncio.TaskGroup() as tasks:
+        for _ in range(options.training_workers or 0):
+            tasks.create_task(supervise_worker(values))
+        while True:
+            with suppress(BankError):
+                await asyncio.to_thread(erase_expired_records, bank)
+            await asyncio.sleep(_EXPIRY_SECONDS)
 
 
 def _load_engine(
@@ -139,7 +176,9 @@ def _create_handlers(predictor: Predictor, engine: Engine | None, catalog: Catal
     return {path: handlers[path] for path in predictor.task.routes}
 
 
-def _build_router(handlers: dict[str, Handler], engine: Engine | None, catalog: Catalog) -> ASGIApp:
+def _build_router(
+    handlers: dict[str, Handler], engine: Engine | None, catalog: Catalog, options: ServeOptions
+) -> ASGIApp:
     async def handle_post(request: Request) -> Response:
         if (handler := handlers.get(request.scope["route_path"])) is None:
             raise RequestError(400, f"This server's model does not have that route. Use {' or '.join(handlers)}.")
@@ -152,6 +191,7 @@ def _build_router(handlers: dict[str, Handler], engine: Engine | None, catalog: 
     async def get_metrics(request: Request) -> Response:
         if request.scope["caller"].name is not None:
             raise RequestError(403, "Only the operator's key opens /metrics.")
+        await catalog.update_job_metrics()
         return Response(generate_latest(catalog.metrics.registry), media_type=CONTENT_TYPE_LATEST)
 
     async def list_models(request: Request) -> Response:
@@ -170,13 +210,23 @@ def _build_router(handlers: dict[str, Handler], engine: Engine | None, catalog: 
     async def lifespan(_: object) -> AsyncIterator[None]:
         if engine is not None:
             await engine.start()
+        jobs = None
+        if options.training_workers is not None:
+            jobs = asyncio.create_task(_run_background_jobs(cast(AdapterBank, catalog.bank), options))
         yield
+        if jobs is not None:
+            jobs.cancel()
+            await asyncio.wait([jobs])
         if engine is not None:
             await engine.stop()
 
     routes = [Route(path, handle_post, methods=["POST"]) for path in _POST_PATHS]
     routes += [Route("/health", get_health), Route("/metrics", get_metrics)]
     routes += [Route("/v1/models", list_models), Route("/v1/models/{name:path}", get_model)]
+    if options.training_workers is not None:
+        from .fine_tuning import FineTuningService  # imports Trainer, which takes seconds
+
+        routes += FineTuningService(catalog, options.max_request_bytes).build_routes()
     return Router(routes, redirect_slashes=False, default=reject_path, lifespan=lifespan)
 
 

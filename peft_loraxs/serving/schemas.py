@@ -69,7 +69,7 @@ class Request(BaseModel):
         fields = {
             key: x
             for key, x in body.items()
-            if key not in _IGNORED_FIELDS and x not in (None, _NEUTRAL_VALUES.get(key))
+            if (key in cls.model_fields or key not in _IGNORED_FIELDS) and x not in (None, _NEUTRAL_VALUES.get(key))
         }
         try:
             return cls.model_validate(fields)

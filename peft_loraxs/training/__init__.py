@@ -1,5 +1,6 @@
 """Training: `train_adapter` for one adapter, and `train_bank` for one adapter for each user."""
 
+from .bank_setup import create_bank
 from .bank_trainer import BankTrainer
 from .class_editing import merge_classes, remove_class, rename_class
 from .multi_user import BankResult, BankTrainingError, UserOutcome, train_bank
@@ -16,6 +17,7 @@ __all__ = [
     "TrainOptions",
     "TrainingResult",
     "UserOutcome",
+    "create_bank",
     "merge_classes",
     "remove_class",
     "rename_class",

@@ -2,6 +2,7 @@
 
 import json
 import logging
+import tempfile
 from contextlib import ExitStack
 from pathlib import Path
 from typing import cast
@@ -12,19 +13,28 @@ from transformers import TrainingArguments, set_seed
 from ..bank.bank import AdapterBank
 from ..bank.storage import BankLocation, open_storage
 from ..checkpoint.vectors import AdapterVector
-from ..data.columns import Table
+from ..data.columns import DataOptions, Table
 from ..data.rows import DatasetSource, hash_values
-from ..inference.loading import LoadedAdapter
+from ..inference.loading import LoadedAdapter, ModelSource
 from ..interop.hub import resolve_adapter_directory
 from ..layers.heads import get_class_layer, get_module_copies
+from ..optim.rates import REFINING_RATE_FACTOR
 from ..tasks.base import Task
 from .bank_trainer import build_start_vector
 from .options import TrainOptions
 from .ranks import Ranks
-from .setup import build_settings, build_task, load_start
+from .setup import build_settings, build_task, check_task_options, load_start
 from .update import Start, update_adapter
 
 logger = logging.getLogger(__name__)
+_EXAMPLE_ROWS: dict[str, dict[str, object]] = {
+    "chat": {"messages": [{"role": "user", "content": "a"}, {"role": "assistant", "content": "b"}]},
+    "language": {"prompt": "a", "completion": "b"},
+    "seq2seq": {"prompt": "a", "completion": "b"},
+    "classification": {"text": "a", "label": "b"},
+    "embedding": {"query": "a", "document": "b"},
+    "reranking": {"query": "a", "document": "b", "label": 1},
+}
 _CREATION_KEY = "made with"
 _POOLED_KEY = "pooled data"
 _RECORDED_OPTIONS = ("target_modules", "modules_to_save", "max_bytes", "adapter")
@@ -40,11 +50,35 @@ def open_existing_bank(options: TrainOptions, ranks: Ranks, stack: ExitStack) ->
     return stack.enter_context(AdapterBank.open(location)) if storage.has_bank() else None
 
 
-def create_bank(options: TrainOptions, table: Table, args: TrainingArguments) -> PeftModel:
+def create_bank(model_name_or_path: ModelSource, bank: BankLocation, task: str, **options: object) -> None:
+    """Create an empty bank, for training jobs to fill. `options` are those of `train_bank` that describe a bank.
+
+    Args:
+        model_name_or_path: The base model's directory or Hub id.
+        task: chat, language, seq2seq, classification, embedding or reranking.
+    """
+    if (row := _EXAMPLE_ROWS.get(task.lower())) is None:
+        raise ValueError(f"`task=` must be one of {', '.join(_EXAMPLE_ROWS)}, not {task!r}.")
+    settings = TrainOptions.from_keywords(
+        model_name_or_path=model_name_or_path, dataset=[row], bank=bank, adapter_column="", **options
+    )
+    if open_storage(bank).has_bank():
+        raise FileExistsError(f"{open_storage(bank).location} exists. Choose another bank.")
+    table = Table(DataOptions(), [row])  # only its columns are read
+    with tempfile.TemporaryDirectory() as scratch:
+        args = settings.build_bank_arguments(Path(scratch))
+        set_seed(args.seed)
+        model = create_bank_for_table(settings, table, args)
+        with AdapterBank.open(bank) as created:
+            update_shared_state(settings, created, attach_task(settings, args, created, model), args)
+
+
+def create_bank_for_table(options: TrainOptions, table: Table, args: TrainingArguments) -> PeftModel:
     """The bank's config and default head are made before any user's row is read."""
     if options.modules_to_save and options.pooled_dataset is None:
         raise ValueError("All users share a bank's `modules_to_save=`, so only `pooled_dataset=` can train them.")
-    task = build_task(options, load_start(options, table, args.device), table)
+    task = build_task(options, load_start(options, table, args.device))
+    check_task_options(options, task, table)
     build_settings(task, table, options, args, is_new=not options.adapter)  # records the stop tokens
     # modules_to_save become the bank's defaults, so that no entry stores a copy.
     pooled = _train_pooled(options, task, args, None) if options.modules_to_save else None
@@ -54,9 +88,7 @@ def create_bank(options: TrainOptions, table: Table, args: TrainingArguments) ->
     return task.model
 
 
-def attach_task(
-    options: TrainOptions, table: Table, args: TrainingArguments, bank: AdapterBank, model: PeftModel | None
-) -> Task:
+def attach_task(options: TrainOptions, args: TrainingArguments, bank: AdapterBank, model: PeftModel | None) -> Task:
     """Return the task of a model that has the bank's bases."""
     options.check_unchanged(
         vars(bank.config) | {"bank_dtype": bank.schema.dtype_name},
@@ -76,7 +108,22 @@ def attach_task(
                 f"into a new bank, and carry the keys over with `loraxs bank key copy`. {error}"
             ) from error
     attached.set_requires_grad("default")
-    return build_task(options, LoadedAdapter(attached, None, bank), table)
+    return build_task(options, LoadedAdapter(attached, None, bank))
+
+
+def choose_start(
+    bank: AdapterBank, task: Task, options: TrainOptions, entry: AdapterVector | None
+) -> tuple[Start, float]:
+    """Return where a user with this entry, or with none, starts, and the factor of their learning rate."""
+    has_pooled = bank.settings.shares_pooled
+    rate_factor = REFINING_RATE_FACTOR if has_pooled else 1.0
+    if entry is not None:
+        return Start(entry, "new" if options.reset_head else "update"), rate_factor
+    return Start(build_start_vector(bank, task.root).cpu(), "pooled" if has_pooled else "new"), rate_factor
+
+
+def derive_user_seed(seed: int, name: str) -> int:
+    return int(hash_values([seed, name])[:7], 16)
 
 
 def freeze_shared_modules(task: Task) -> None:

@@ -25,20 +25,20 @@ from ..checkpoint.vectors import set_adapter_vector
 from ..data.columns import Table, read_user_rows
 from ..data.rows import DatasetSource, Row, UserRows, hash_values
 from ..inference.loading import ModelSource
-from ..optim.rates import REFINING_RATE_FACTOR
 from ..tasks.base import Metrics, Task
 from ..tasks.embedding import EmbeddingTask
 from .bank_setup import (
     attach_task,
-    create_bank,
+    choose_start,
+    create_bank_for_table,
+    derive_user_seed,
     freeze_shared_modules,
     open_existing_bank,
     update_shared_state,
 )
-from .bank_trainer import build_start_vector
 from .options import TrainOptions
 from .ranks import Ranks, join_ranks
-from .setup import build_settings
+from .setup import build_settings, check_task_options
 from .single import STALE_EMBEDDINGS_NOTICE
 from .trainer import DivergenceError
 from .update import Objective, Origin, Start, UpdateResult, UpdateSettings, prepare_update, update_adapter
@@ -143,22 +143,22 @@ class _BankRun:
         if existing is not None:
             self.progress.record_start(existing.store)  # before the model loads, so that a deletion meanwhile is final
         scratch = Path(stack.enter_context(tempfile.TemporaryDirectory()))
-        args = options.build_training_arguments(scratch, save_strategy="no", logging_strategy="no", disable_tqdm=True)
+        args = options.build_bank_arguments(scratch)
         set_seed(args.seed)
-        model = create_bank(options, self.table, args) if existing is None and self.ranks.index == 0 else None
+        model = create_bank_for_table(options, self.table, args) if existing is None and self.ranks.index == 0 else None
         self.ranks.wait_for_all()
         self.bank = cast(AdapterBank, open_existing_bank(options, self.ranks, stack)) if existing is None else existing
         if existing is None:
             self.progress.record_start(self.bank.store)
-        self.task = attach_task(options, self.table, args, self.bank, model)
+        self.task = attach_task(options, args, self.bank, model)
+        check_task_options(options, self.task, self.table)
         settings = build_settings(self.task, self.table, options, args, is_new=False)
         if self.ranks.index == 0:
             update_shared_state(options, self.bank, self.task, args)
         self.ranks.wait_for_all()
         freeze_shared_modules(self.task)
-        has_pooled = self.bank.settings.shares_pooled
-        self.new_start = Start(build_start_vector(self.bank, self.task.root).cpu(), "pooled" if has_pooled else "new")
-        self.settings = replace(settings, rate_factor=REFINING_RATE_FACTOR if has_pooled else 1.0)
+        self.new_start, rate_factor = choose_start(self.bank, self.task, options, None)
+        self.settings = replace(settings, rate_factor=rate_factor)
 
     def _check_names(self, bank: AdapterBank | None) -> None:
         names = [name for name in self.rows.list_names() if len(name.encode(errors="surrogatepass")) <= MAX_NAME_BYTES]
@@ -238,7 +238,7 @@ class _BankRun:
     def _get_arguments(self, name: str, start: Start) -> tuple[Task, Start, list[Row], list[Row], UpdateSettings]:
         if start.origin == "update" and self.changes_embeddings:
             raise ValueError("The entry was created during this run. Pass `allow_embedding_change=True` to update it.")
-        settings = replace(self.settings, seed=int(hash_values([self.settings.seed, name])[:7], 16))
+        settings = replace(self.settings, seed=derive_user_seed(self.settings.seed, name))
         if name == self.first_name:
             settings = replace(settings, before_training=Objective.log_first_example)
         rows = read_user_rows(self.rows, name, self.options.max_train_samples)

@@ -272,6 +272,10 @@ class TrainOptions(ModelOptions, DataOptions, EncodingOptions):
         arguments_class = TrainingArguments if self.bank is None else restrict_to_one_device(TrainingArguments)
         return arguments_class(**values | overrides)  # type: ignore[arg-type]
 
+    def build_bank_arguments(self, scratch_directory: Path) -> TrainingArguments:
+        quiet = {"save_strategy": "no", "logging_strategy": "no", "disable_tqdm": True}
+        return self.build_training_arguments(scratch_directory, **quiet)
+
     def get_identity(self) -> dict[str, object]:
         """Return the settings that a resumed run must share with the one that it continues. Its length may change."""
         names = sorted(x.name for x in (*fields(self), *fields(TrainingArguments)) if x.init)

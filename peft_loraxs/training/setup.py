@@ -79,8 +79,13 @@ def load_teacher(options: TrainOptions, device: torch.device) -> Predictor:
     return Predictor(task, batch_size=TEACHER_BATCH_SIZE)
 
 
-def build_task(options: TrainOptions, loaded: LoadedAdapter, table: Table) -> Task:
-    task = options.load_task(loaded, options)
+def build_task(options: TrainOptions, loaded: LoadedAdapter) -> Task:
+    if not options.base_dropout:
+        disable_base_dropout(loaded.model)
+    return options.load_task(loaded, options)
+
+
+def check_task_options(options: TrainOptions, task: Task, table: Table) -> None:
     other_options = {name for task_class in TASKS for name in task_class.option_names} - set(task.option_names)
     options.reject_options(sorted(other_options), f"on an adapter for {task.purpose}")
     if table.is_feedback:
@@ -89,9 +94,6 @@ def build_task(options: TrainOptions, loaded: LoadedAdapter, table: Table) -> Ta
         )
     else:
         options.reject_options(("chat", "beta"), f"on {table.source}, which holds no feedback")
-    if not options.base_dropout:
-        disable_base_dropout(loaded.model)
-    return task
 
 
 def build_settings(

@@ -27,7 +27,7 @@ from ..interop.sentence_encoders import ENCODER_FILES
 from ..tasks.base import Metrics
 from ..tasks.embedding import EmbeddingTask
 from .options import TrainOptions
-from .setup import build_settings, build_task, export_within_budget, load_start, load_teacher
+from .setup import build_settings, build_task, check_task_options, export_within_budget, load_start, load_teacher
 from .trainer import DivergenceError
 from .update import Objective, Start, update_adapter
 
@@ -213,7 +213,8 @@ def _train_into_directory(
             )
         logger.warning(f"{STALE_EMBEDDINGS_NOTICE}.")
     loaded = load_start(options, table, args.device, teacher)
-    task = build_task(options, loaded, table)
+    task = build_task(options, loaded)
+    check_task_options(options, task, table)
     start = Start(None, "new")
     if loaded.directory:
         vector = read_class_statistics(loaded.directory, get_adapter_vector(task.model))

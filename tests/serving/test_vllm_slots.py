@@ -32,7 +32,7 @@ def build_manager(monkeypatch, path, factors):
         lora_config=SimpleNamespace(max_loras=2, lora_dtype=torch.float32),
         scheduler_config=SimpleNamespace(max_num_batched_tokens=8),
     )
-    return SlotManager(None, config, torch.device("cpu")), updates
+    return SlotManager(torch.nn.Module(), config, torch.device("cpu")), updates
 
 
 def test_one_compiled_graph_serves_any_users_and_any_number_of_tokens(monkeypatch, tmp_path):

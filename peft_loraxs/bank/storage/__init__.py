@@ -11,7 +11,7 @@ from ...files.directories import reject_password
 
 BankLocation = str | os.PathLike[str]
 _POSTGRES_SCHEME = re.compile(r"\s*postgres(ql)?(\+\w+)?:/", re.IGNORECASE)
-TableName = Literal["shared", "adapters", "heads", "history", "keys", "key_owners", "progress"]
+TableName = Literal["shared", "adapters", "heads", "history", "keys", "key_owners", "progress", "jobs"]
 TABLES: tuple[TableName, ...] = get_args(TableName)
 Key = tuple[TableName, bytes]
 

@@ -68,6 +68,8 @@ class SlotManager:
             update = partial(_SharedBasisUpdate, self, start)
             vllm_internals.wrap_layer(model, name, vllm_config, [x and (x.down, x.up) for x in parts], update)
             start += len(parts)
+        for layer in vllm_internals.list_attention_layers(model):
+            layer.register_forward_pre_hook(_keep_cache_finite)
 
     def set_active_adapters(self, requests: Iterable[Any], mapping: Any) -> None:
         """Before each step. Requests are told apart by name, which for us is a digest of the vector."""
@@ -122,6 +124,16 @@ class SlotManager:
     def add_dummy_lora(self, request: Any, rank: int) -> bool:
         """A warm-up needs no slot of its own."""
         return True
+
+
+def _keep_cache_finite(_: nn.Module, args: tuple[Tensor | None, ...]) -> tuple[Tensor | None, ...]:
+    """vLLM reuses a cache block without clearing it, and masks the unused values by a factor of 0.
+
+    So one adapter's NaN would reach the next request in that block. The largest finite value still overflows later,
+    which fails the request that caused it.
+    """
+    cached = [None if x is None else x.nan_to_num(nan=torch.finfo(x.dtype).max) for x in args[1:3]]
+    return (*args[:1], *cached, *args[3:])
 
 
 class _Slice(NamedTuple):
