@@ -1,4 +1,4 @@
-# PostgreSQL and two replicas of the server. docs/operations.md has the steps.
+# PostgreSQL, two replicas of the server, and a worker. docs/operations.md has the steps.
 x-replica: &replica
   build:
     context: ..
@@ -6,8 +6,8 @@ x-replica: &replica
       FROM python:3.14-slim
       COPY pyproject.toml README.md /source/
       COPY peft_loraxs /source/peft_loraxs
-      RUN pip install --no-cache-dir "/source[serve,postgres]"
-  command: ["loraxs", "serve", "--host", "0.0.0.0", "--adapter", "postgresql://loraxs@database/loraxs?bank=users"]
+      RUN pip install --no-cache-dir "/source[serve,postgres,feedback]"
+  command: loraxs serve --host 0.0.0.0 --training_workers 0 --adapter postgresql://loraxs@database/loraxs?bank=users
   environment:
     PGPASSWORD: ${PGPASSWORD:?}
     LORAXS_API_KEY: ${LORAXS_API_KEY:?}
@@ -36,6 +36,9 @@ services:
   replica-2:
     <<: *replica
     ports: ["127.0.0.1:8002:8000"]
+  worker:
+    <<: *replica
+    command: loraxs worker --adapter postgresql://loraxs@database/loraxs?bank=users
 
 volumes:
   cache:

@@ -16,6 +16,9 @@ Status = Literal["queued", "running", "succeeded", "failed", "cancelled"]
 _MAX_FINISHED_JOBS = 2000  # for each user
 _TOMBSTONE_SECONDS = 24 * 3600
 _PAGE_SIZE = 100
+# SQLite keeps the start of a record in a page of its tree, and can leave copies of that start behind. The rest is in
+# overflow pages, which a deletion clears. This is the largest page size.
+_PADDING = bytes(1 << 16)
 
 
 @dataclass
@@ -82,6 +85,12 @@ class JobRecords:
 
     def write_data(self, kind: str, record_id: str, data: bytes) -> None:
         cast(Transaction, self.snapshot).put_data("jobs", {_encode_key(kind, record_id): data})
+
+    def read_rows(self, record_id: str) -> bytes:
+        return cast(bytes, self.read_data("rows", record_id))[len(_PADDING) :]
+
+    def write_rows(self, record_id: str, content: bytes) -> None:
+        self.write_data("rows", record_id, _PADDING + content)
 
     def delete_records(self, kind: str, record_ids: Collection[str]) -> None:
         cast(Transaction, self.snapshot).writer.delete_records("jobs", [_encode_key(kind, x) for x in record_ids])

@@ -55,7 +55,7 @@ class LeaseManager:
             job.status = "running"
             records.save_job(job, f"Attempt {turn.attempt + 1} has started.")
             records.write_value(Turn(job.id, turn.attempt + 1), job.turn_id or "")
-            contents = {source: cast(bytes, records.read_data("rows", f"{job.id}/{source}")) for source in job.inputs}
+            contents = {source: records.read_rows(f"{job.id}/{source}") for source in job.inputs}
         return Lease(job, turn.attempt + 1, contents)
 
     @contextmanager

@@ -73,7 +73,7 @@ class JobQueue:
             file = File(file_id, filename[-255:], len(content), now, now + lifetime_seconds, caller.name, caller.key_id)
             _add_storage(records, file.name, file.id, file.size)
             records.write_value(file, file.id)
-            records.write_data("rows", file.id, content)
+            records.write_rows(file.id, content)
             records.schedule_expiry(file.id, file.expires_at)
         return file
 
@@ -227,7 +227,7 @@ def _list_values[Value: (File, Job)](
 
 
 def _read_rows(records: JobRecords, caller: KeyAccess, file_id: str) -> tuple[File, bytes]:
-    return _require_value(records, caller, File, file_id), cast(bytes, records.read_data("rows", file_id))
+    return _require_value(records, caller, File, file_id), records.read_rows(file_id)
 
 
 def _find_original_job(records: JobRecords, user: User, digest: str, delivery: Delivery) -> Job | None:
@@ -266,7 +266,7 @@ def _copy_rows(records: JobRecords, caller: KeyAccess, job: Job, rows: Sequence[
         raise ValueError(f"The bytes of a job's training rows, times its epochs, may be {MAX_WORK_BYTES:,}.")
     _add_storage(records, job.name, job.id, sum(map(len, contents.values())))
     for source, content in contents.items():
-        records.write_data("rows", f"{job.id}/{source}", content)
+        records.write_rows(f"{job.id}/{source}", content)
 
 
 def _bind_file(records: JobRecords, file: File, name: str) -> None:

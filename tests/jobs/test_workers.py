@@ -143,15 +143,15 @@ def test_the_server_restarts_a_killed_worker_and_leaves_none_behind(tmp_path, en
         wait_until(lambda: not process.is_running() or process.status() == psutil.STATUS_ZOMBIE)
 
 
-def test_no_page_keeps_a_copy_of_a_finished_jobs_rows(tmp_path):
+def test_no_page_keeps_a_copy_of_a_finished_jobs_rows(tmp_path, monkeypatch):
     """SQLite leaves copies of rows in the pages that it rebuilds."""
-    bank, generator = AdapterBank.create(tmp_path / "bank", build_adapted()), random.Random(0)
+    monkeypatch.setattr("peft_loraxs.bank.storage.sqlite._choose_page_size", lambda _: 65536)
+    bank, generator = AdapterBank.create(tmp_path / "bank", build_adapted()), random.Random(2)
     queue, waiting = JobQueue(bank, base_name="base"), []
-    for index in range(900):
-        rows = [{"text": f"<secret {index}>" * generator.randrange(1, 40)}]
+    for index in range(1200):
+        rows = [{"text": f"<secret {index}>" * generator.randrange(1, 65536 // 40)}]
         waiting.append((index, queue.create_job("base", training_rows=rows, suffix=str(index))))
-        if index % 3:
-            _, job = waiting.pop(generator.randrange(len(waiting)))
-            queue.cancel_job(job.id)
+        while waiting and generator.random() < (0.35 if index % 400 < 250 else 0.7):
+            queue.cancel_job(waiting.pop(generator.randrange(len(waiting)))[1].id)
     content = b"".join(path.read_bytes() for path in tmp_path.iterdir())
     assert set(map(int, re.findall(rb"<secret (\d+)>", content))) == {index for index, _ in waiting}

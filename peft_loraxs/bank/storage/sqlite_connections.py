@@ -19,6 +19,9 @@ import filelock
 from . import LOCK_TIMEOUT_SECONDS, BankError
 
 _FORK_TIMEOUT_SECONDS = 5
+_USED_BYTES_QUERY = """
+SELECT (page_count - freelist_count) * page_size FROM pragma_page_count, pragma_freelist_count, pragma_page_size
+"""
 _MAX_VACUUM_BYTES = 256 << 20  # a larger file would block other writers for too long
 _CAUSES = {
     sqlite3.SQLITE_FULL: "cannot grow, because the disk is full",
@@ -167,7 +170,7 @@ def begin_write(path: Path, wipe: bool = False) -> Iterator[sqlite3.Connection]:
         yield database
         _require_same_file(path, before)
         database.execute("COMMIT")
-        if wipe and before.st_size <= _MAX_VACUUM_BYTES:
+        if wipe and database.execute(_USED_BYTES_QUERY).fetchone()[0] <= _MAX_VACUUM_BYTES:
             _vacuum_file(database, path)
         is_log_empty = _truncate_log(database, LOCK_TIMEOUT_SECONDS if wipe else 0.05)
         _require_same_file(path, before)
