@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from peft import PeftModel, get_peft_model, set_peft_model_state_dict
 from torch import Tensor, nn
+from torch.nn.utils.rnn import pad_sequence
 from transformers import PreTrainedModel
 
 from ..checkpoint.base_check import check_base
@@ -18,7 +19,13 @@ from ..compat import weights
 from ..compat.torch_internals import copy_with_parameters
 from ..layers import LayerAdapter, get_adapted_layers
 from ..layers.adapter import find_bases
-from ..layers.heads import build_identity_tensors, get_class_layer_name, get_module_wrappers, set_head_pooling
+from ..layers.heads import (
+    RowwiseLinear,
+    build_identity_tensors,
+    get_class_layer_name,
+    get_module_wrappers,
+    set_head_pooling,
+)
 from ..layers.route import AdapterRoute
 from ..mixed_batch.calls import group_rows_by_name
 from ..mixed_batch.planning import Plan
@@ -145,10 +152,41 @@ class Attachment:
 
     def add_rows(self, route: AdapterRoute, root: nn.Module, vectors: Mapping[int, AdapterVector]) -> None:
         """Send each of these rows through its vector and that vector's head."""
-        self.add_matrices(route, list(vectors), torch.stack(list(map(to_plain_tensor, vectors.values()))))
-        heads = {row: vector.head for row, vector in vectors.items()}
-        for head in {id(head): head for head in heads.values() if head is not None}.values():
-            self.add_head(route, root, [row for row, other in heads.items() if other is head], head["tensors"])
+        values = torch.stack(list(map(to_plain_tensor, vectors.values())))
+        if not values.is_cpu or values[:, 0].any() or values.any():  # a classifier's R is often zero
+            self.add_matrices(route, list(vectors), values)
+        heads = {row: vector.head["tensors"] for row, vector in vectors.items() if vector.head is not None}
+        distinct = list({id(tensors): tensors for tensors in heads.values()}.values())
+        if len(distinct) > 1 and self._differ_only_in_classes(distinct):
+            self._add_stacked_head(route, root, heads)
+            return
+        for tensors in distinct:
+            self.add_head(route, root, [row for row, other in heads.items() if other is tensors], tensors)
+
+    def _differ_only_in_classes(self, heads: Sequence[Mapping[str, Tensor]]) -> bool:
+        """Entries share the tensor objects of the bank's default head."""
+        keys = [key for key in heads[0] if key.rpartition(".")[0] != self.class_layer]
+        return f"{self.class_layer}.weight" in heads[0] and all(
+            head[key] is heads[0][key] for head in heads for key in keys
+        )
+
+    def _add_stacked_head(
+        self, route: AdapterRoute, root: nn.Module, heads: Mapping[int, Mapping[str, Tensor]]
+    ) -> None:
+        """All rows' class layers become one module. A row with fewer classes gets logits of -inf for the others."""
+        weight_key = f"{self.class_layer}.weight"
+        matrices = [head[weight_key].float() for head in heads.values()]
+        biases = [
+            head.get(f"{self.class_layer}.bias", torch.zeros(len(x))).float()
+            for head, x in zip(heads.values(), matrices, strict=True)
+        ]
+        tensors = {**next(iter(heads.values())), weight_key: pad_sequence(matrices, batch_first=True)}
+        for name, head in self.add_head(route, root, list(heads), tensors).items():
+            if weight_key.startswith(f"{name}."):
+                layer = head.get_submodule(weight_key.removeprefix(f"{name}.").rpartition(".")[0])
+                layer.__class__ = RowwiseLinear  # it is this call's own copy, and keeps its hooks
+                bias = pad_sequence(biases, batch_first=True, padding_value=-torch.inf)
+                vars(layer)["bias"] = bias.to(cast(Tensor, layer.weight))
 
     def add_matrices(self, route: AdapterRoute, rows: Sequence[int], vectors: Tensor) -> None:
         dtype = self.layers[0].base_layer.weight.dtype
@@ -160,7 +198,7 @@ class Attachment:
 
     def add_head(
         self, route: AdapterRoute, root: nn.Module, rows: Sequence[int], tensors: Mapping[str, Tensor]
-    ) -> None:
+    ) -> dict[str, nn.Module]:
         heads = {}
         tensors = {**tensors, **self.identity_tensors}
         for name, wrapper in get_module_wrappers(root).items():
@@ -170,6 +208,7 @@ class Attachment:
                 heads[name] = copy_with_parameters(wrapper.original_module, parameters)
                 route.add_head(name, rows, heads[name])
         set_head_pooling(self.class_layer, heads, self.config)
+        return heads
 
 
 def _cast_like(tensor: Tensor, target: Tensor) -> Tensor:

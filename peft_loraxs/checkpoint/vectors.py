@@ -13,9 +13,8 @@ from ..compat.torch_internals import disable_subclass_dispatch
 from ..config import LoraXSConfig
 from ..layers import LayerAdapter, get_ordered_layers
 from ..layers.heads import get_class_count, get_class_layer, get_head_tensors, get_module_copies, resize_classes
-from .loading import check_target_tensors, save_model_state
+from .loading import check_target_tensors
 from .model_state import apply_settings, get_base_model, record_labels
-from .undo import rollback_on_error
 
 _FINGERPRINT_TOLERANCE = 0.02
 _COPY_FUNCTIONS = {
@@ -252,13 +251,17 @@ def _read_head(model: nn.Module, adapter_name: str, config: LoraXSConfig) -> Hea
 def _write_head(root: nn.Module, adapter_name: str, head: Head, config: LoraXSConfig) -> None:
     check_same_pooling(head, config.pooling)
     locations = _locate_head_tensors(root, adapter_name)
-    with rollback_on_error() as change:
-        save_model_state(change, root, adapter_name, config)
-        if (class_layer := get_class_layer(root, adapter_name)) and (count := get_class_count(root, head["tensors"])):
-            resize_classes(class_layer[1], count)
-        check_target_tensors(head["tensors"], get_head_tensors(root, adapter_name))
-        if missing := sorted(locations.keys() - head["tensors"].keys()):
-            raise ValueError(f"The vector's head has no {missing[0]}, which is in this adapter's modules_to_save.")
+    targets = get_head_tensors(root, adapter_name)
+    class_layer = get_class_layer(root, adapter_name)
+    count = get_class_count(root, head["tensors"])
+    if class_layer and count:  # everything is checked before anything changes
+        for key, tensor in class_layer[1].named_parameters(prefix=class_layer[0]):
+            targets[key] = torch.empty(count, *weights.get_full_shape(tensor)[1:], dtype=tensor.dtype, device="meta")
+    check_target_tensors(head["tensors"], targets)
+    if missing := sorted(locations.keys() - head["tensors"].keys()):
+        raise ValueError(f"The vector's head has no {missing[0]}, which is in this adapter's modules_to_save.")
+    if class_layer and count:
+        resize_classes(class_layer[1], count)
     for key, location in locations.items():
         weights.write_parameter(*location, head["tensors"][key])
     if head["labels"]:

@@ -64,7 +64,8 @@ def main(argv: Sequence[str] | None = None) -> None:
 def _describe_error(error: Exception, command: str) -> str:
     if isinstance(error, ModuleNotFoundError):
         extra = _EXTRAS.get(
-            error.name or "", "serve" if command == "serve" and error.name not in ("datasets", "ijson") else "train"
+            error.name or "",
+            "serve" if command == "serve" and error.name not in ("datasets", "ijson", "scipy") else "train",
         )
         return f"{error.name} is missing. Install it, or peft_loraxs with its `{extra}` extra."
     if isinstance(error, ValueError | OSError | ImportError):

@@ -88,9 +88,11 @@ class ExampleStore(Dataset[Example]):
 
     def __init__(self, examples: Iterable[Example]) -> None:
         self._offsets = array("q", [0])
+        self.max_length = 0  # of an example's `input_ids`
         digest = hashlib.sha256()
         with tempfile.TemporaryFile() as file:
             for example in examples:
+                self.max_length = max(self.max_length, len(example["input_ids"]))
                 digest.update(data := marshal.dumps(example, 2))
                 self._offsets.append(self._offsets[-1] + file.write(data))
             file.flush()
@@ -130,6 +132,9 @@ class UserRows:
     def list_names(self) -> list[str]:
         names = self._database.execute("SELECT DISTINCT name FROM rows ORDER BY name")
         return [name.decode(errors="surrogatepass") for (name,) in names]
+
+    def count_rows(self, name: str) -> int:
+        return self._database.execute("SELECT count(*) FROM rows WHERE name = ?", (_encode_name(name),)).fetchone()[0]
 
     def iter_rows(self, name: str) -> Iterator[Row]:
         for (data,) in self._database.execute("SELECT data FROM rows WHERE name = ?", (_encode_name(name),)):

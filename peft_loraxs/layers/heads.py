@@ -20,10 +20,14 @@ from .route import current
 _HEAD_NAMES = {"pooler", "lm_head", "classifier", "pre_classifier", "score", "qa_outputs"}
 
 
-def get_base_modules(model: nn.Module, prefix: str = "", with_saved: bool = False) -> dict[str, nn.Module]:
+def get_base_modules(
+    model: nn.Module, prefix: str = "", with_saved: bool = False, excluded: nn.Module | None = None
+) -> dict[str, nn.Module]:
     """The modules by name as they were before any adapter. Those in modules_to_save are left out unless asked for."""
     modules = {}
     for key, child in model.named_children():
+        if child is excluded:
+            continue
         if isinstance(child, BaseTunerLayer):
             modules[prefix + key] = child.get_base_layer()
         elif with_saved or not isinstance(child, ModulesToSaveWrapper):
@@ -120,10 +124,12 @@ def is_classifier(model: nn.Module) -> bool:
 
 def get_class_layer_name(model: PeftModel | PreTrainedModel) -> str | None:
     """The linear layer that has a row for each class."""
-    modules = get_base_modules(model, with_saved=True) if is_classifier(model) else {}
+    if not is_classifier(model):
+        return None
+    modules = get_base_modules(model, with_saved=True, excluded=model.base_model)
     names = [name for name, module in modules.items() if isinstance(module, nn.Linear)]
-    added = _find_head_modules(model) if names else set()
-    return next((name for name in reversed(names) if modules[name] in added), None)
+    bodies = tuple(f"{name}." for name, x in modules.items() if _is_transformer(x) and x.base_model is x)
+    return next((name for name in reversed(names) if not name.startswith(bodies)), None)
 
 
 def get_class_layer(model: nn.Module, adapter_name: str) -> tuple[str, nn.Linear] | None:
@@ -141,12 +147,20 @@ def register_feature_hooks(model: PreTrainedModel) -> int:
     The features then reach the caller as the logits do, through any routing of a mixed batch.
     """
     name = get_class_layer_name(model) or ""
-    layers = [get_base_modules(model, with_saved=True)[name]]
+    layers = [get_base_modules(model, with_saved=True, excluded=model.base_model)[name]]
     layers += [found[1] for adapter in model.peft_config if (found := get_class_layer(model, adapter))]
     for layer in layers:
         if not has_forward_hook(layer, _FeatureHook):
             layer.register_forward_hook(_FeatureHook())
     return cast(nn.Linear, layers[0]).in_features
+
+
+class RowwiseLinear(nn.Linear):
+    """A class layer with one weight (outputs, features) and one bias for each sample, so that all run at once."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        rows = input.reshape(len(self.weight), -1, input.shape[-1])
+        return torch.baddbmm(self.bias[:, None], rows, self.weight.mT).view(*input.shape[:-1], -1)
 
 
 class _FeatureHook:

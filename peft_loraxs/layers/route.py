@@ -26,13 +26,24 @@ class AdapterRoute:
     experts_adapter: str | None = None  # fused experts can only take one adapter for all samples
     names_samples: bool = False  # the size is a user's count of names, which must equal that of the inputs
     error_message: str | None = None  # why no layer may run on this route
+    _indices: dict[tuple, Tensor] = field(default_factory=dict)
 
     def add_term(self, layer_name: str, basis: Basis, rows: Sequence[int], matrices: Tensor, scaling: float) -> None:
         """Send these rows through one R each."""
         if len(rows) < self.size:
-            index = torch.tensor(rows, device=matrices.device)
+            key = (tuple(rows), matrices.device)
+            if (index := self._indices.get(key)) is None:  # one copy to the device serves every layer
+                index = self._indices[key] = torch.tensor(rows, device=matrices.device)
             matrices = matrices.new_zeros(self.size, *matrices.shape[1:]).index_copy(0, index, matrices)
         self.terms.setdefault(layer_name, []).append(Term(basis, matrices[0] if self.size == 1 else matrices, scaling))
+
+    def select_samples(self, samples: Tensor) -> AdapterRoute:
+        """Return the route of a batch whose rows belong to these samples of this route, which has no heads."""
+        terms = {
+            name: [term._replace(matrix=term.matrix.index_select(0, samples)) for term in layer_terms]
+            for name, layer_terms in self.terms.items()
+        }
+        return AdapterRoute(len(samples), self.dropout, terms)
 
     def add_head(self, module_name: str, rows: Sequence[int], head: nn.Module) -> None:
         self.heads.setdefault(module_name, {}).update(dict.fromkeys(rows, head))

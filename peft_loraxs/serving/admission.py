@@ -45,6 +45,7 @@ class ServeOptions(ModelOptions):
         api_key: The operator's key, which opens every name. By default, $LORAXS_API_KEY.
         allowed_hosts: Values of the Host header to accept without a key, besides loopback.
         batch_size: The most sequences that run at once.
+        kv_cache_bytes: The most memory for the running sequences' keys and values. By default, half of what is free.
         max_requests: The most requests, running and waiting.
         max_request_bytes: The largest body of a request, except for a file.
         training_workers: Accept training jobs, and start this many workers. Without it, no route changes the bank.
@@ -58,6 +59,7 @@ class ServeOptions(ModelOptions):
     api_key: str | None = field(default_factory=lambda: os.environ.get("LORAXS_API_KEY"), repr=False)
     allowed_hosts: list[str] | None = None
     batch_size: int = 64
+    kv_cache_bytes: int | None = None
     max_requests: int = 256
     max_request_bytes: int = 1 << 20
     training_workers: int | None = None

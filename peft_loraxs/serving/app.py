@@ -66,6 +66,8 @@ def create_app(adapter: AdapterSource, vllm_arguments: Sequence[str] = (), **opt
     settings = ServeOptions(adapter=adapter, **options)  # type: ignore[arg-type]
     if min(settings.batch_size, settings.max_requests, settings.max_request_bytes) < 1:
         raise ValueError("`batch_size=`, `max_requests=` and `max_request_bytes=` must be at least 1.")
+    if settings.kv_cache_bytes is not None and settings.kv_cache_bytes < 1:
+        raise ValueError("`kv_cache_bytes=` must be at least 1.")
     bank = open_bank(adapter, None) if settings.training_workers is None else _open_writable_bank(settings)
     is_exposed = not is_loopback(settings.host)
     if is_exposed and not (settings.api_key or (bank is not None and bank.settings.requires_key)):
@@ -130,6 +132,8 @@ def _load_engine(
 
         if options.load_in_4bit or options.load_in_8bit:
             raise ValueError("With `engine='vllm'`, pass vLLM's own --quantization.")
+        if options.kv_cache_bytes is not None:
+            raise ValueError("With `engine='vllm'`, pass vLLM's own --kv-cache-memory-bytes.")
         arguments = parse_vllm_arguments(list(vllm_arguments))
         arguments |= {"dtype": options.dtype or "auto", "trust_remote_code": options.trust_remote_code}
         predictor = load_predictor()
@@ -142,7 +146,9 @@ def _load_engine(
     from .engines.transformers_engine import TransformersEngine
 
     predictor = load_predictor()
-    return predictor, TransformersEngine(predictor) if "/v1/completions" in predictor.task.routes else None
+    return predictor, TransformersEngine(
+        predictor, options.kv_cache_bytes
+    ) if "/v1/completions" in predictor.task.routes else None
 
 
 def _load_predictor(options: ServeOptions, bank: AdapterBank | None) -> Predictor:

@@ -1,18 +1,21 @@
 """`/v1/completions` and `/v1/chat/completions`: the progress of a request as OpenAI's objects."""
 
+import asyncio
 import json
 import time
 import uuid
 from collections.abc import AsyncIterator
-from contextlib import aclosing
+from contextlib import aclosing, asynccontextmanager
 from itertools import accumulate
 
-from starlette.responses import JSONResponse, Response, StreamingResponse
+from starlette.responses import Response, StreamingResponse
 
 from .admission import RequestContext
 from .engines import ServedAdapter, Token
 from .generation import GenerationService, Progress, collect_progress
 from .schemas import ChatRequest, CompletionRequest, Json, RequestError
+
+_LONG_FORMATTING_SECONDS = 0.002
 
 
 async def create_completion(
@@ -39,7 +42,9 @@ async def create_completion(
             async with aclosing(service.stream_progress(generation, context)) as stream:
                 async for x in stream:
                     if x.content or x.reasoning or x.tool_calls or x.finish_reason or formatter.has_logprobs:
-                        yield format_event(header | {"choices": [formatter.format_choice(x)]})
+                        async with _share_interpreter():
+                            event = format_event(header | {"choices": [formatter.format_choice(x)]})
+                        yield event
             if request.stream_options.get("include_usage"):
                 yield format_event(header | {"choices": []} | get_usage())
         except RequestError as error:
@@ -50,7 +55,21 @@ async def create_completion(
     if request.stream:
         return StreamingResponse(stream_events(), media_type="text/event-stream")
     results = await collect_progress(service.stream_progress(generation, context), len(generation.choices))
-    return JSONResponse(header | {"choices": list(map(formatter.format_choice, results))} | get_usage())
+    choices = []
+    for result in results:
+        async with _share_interpreter():
+            choices.append(json.dumps(formatter.format_choice(result), ensure_ascii=False, allow_nan=False))
+    fields = json.dumps(header | get_usage(), ensure_ascii=False).removesuffix("}")
+    return Response(f'{fields}, "choices": [{", ".join(choices)}]}}', media_type="application/json")
+
+
+@asynccontextmanager
+async def _share_interpreter() -> AsyncIterator[None]:
+    """Formatting holds the GIL, which the engine needs for every operation. So a long one is followed by a pause."""
+    start = time.thread_time()
+    yield
+    if (seconds := time.thread_time() - start) > _LONG_FORMATTING_SECONDS:
+        await asyncio.sleep(seconds)
 
 
 def describe_adapter(adapter: ServedAdapter) -> Json:

@@ -1,12 +1,11 @@
 """`/v1/classify`, `/v1/rerank` and `/v1/embeddings`: the texts of concurrent requests share batches."""
 
-import asyncio
 import base64
+import copy
 import math
-import threading
 import uuid
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from functools import partial
 from typing import cast
 
@@ -14,18 +13,19 @@ from starlette.responses import JSONResponse, Response
 from torch import Tensor
 
 from ..basis.arithmetic import to_bytes
-from ..checkpoint.vectors import AdapterVector
 from ..data.labels import Classification
 from ..data.rows import Example, Row
 from ..inference.predictor import Predictor, build_text_rows
-from ..tasks.base import PredictionOptions
+from ..tasks.base import PredictionOptions, Task
 from ..tasks.reranking import RerankingTask, rank_results
 from .admission import RequestContext, ServerMetrics
+from .batcher import FairBatcher
 from .completions import describe_adapter
 from .engines import NonFiniteOutputError
-from .fairness import FairSlots
+from .fairness import FairExecutor
 from .schemas import ClassificationRequest, EmbeddingRequest, Json, RequestError, RerankRequest, to_list
 
+_INLINE_CHARACTERS = 8000  # more are tokenized on a thread, so that they delay no other request
 _MAX_QUERY_CHARACTERS = 2_000_000  # the query is tokenized once for each document
 
 
@@ -34,12 +34,11 @@ class EncoderService:
         self.predictor = predictor
         self.task = predictor.task.with_options(max_length=predictor.task.max_length)  # a request may allow truncation
         self.metrics = metrics
-        self.slots = FairSlots(predictor.batch_size)
-        self._tokenizer_lock = threading.Lock()  # truncation changes the tokenizer's state
-        self._executor = ThreadPoolExecutor(1)
-        self._pending: list[tuple[Example, str | AdapterVector, asyncio.Future]] = []
-        self._worker: asyncio.Task[None] | None = None
-        metrics.queued.set_function(self.slots.count_waiters)
+        self.batcher = FairBatcher(predictor)
+        self._executor = FairExecutor(1)
+        # Truncation changes a tokenizer's state, so the executor's thread has its own.
+        self._executor_task = replace(self.task, tokenizer=copy.deepcopy(self.task.tokenizer))
+        metrics.queued.set_function(self.batcher.count_waiting)
 
     async def classify_texts(self, context: RequestContext) -> Response:
         request = ClassificationRequest.from_body(context.body)
@@ -99,18 +98,19 @@ class EncoderService:
         self, context: RequestContext, rows: list[Row], options: PredictionOptions, truncate: bool
     ) -> tuple[list, Json]:
         """Return the prediction of each row, and the request's `usage`."""
-        examples = await asyncio.to_thread(self._tokenize_rows, rows, options, truncate)
-        # Slots are granted in order of arrival, so texts of similar length share a batch.
-        order = sorted(range(len(examples)), key=lambda index: len(examples[index]["input_ids"]))
-        results = await asyncio.gather(*(self._predict_example(examples[index], context) for index in order))
+        if sum(len(text) for row in rows for text in row.values.values()) <= _INLINE_CHARACTERS:
+            examples = self._tokenize_rows(self.task, rows, options, truncate)
+        else:
+            tokenize = partial(self._tokenize_rows, self._executor_task, rows, options, truncate)
+            examples = await self._executor.run_function(context.user, tokenize)
+        results = await self.batcher.predict_examples(examples, context.adapter.get_name_or_vector(), context.user)
         token_count = sum(len(example["input_ids"]) for example in examples)
         self.metrics.tokens.labels("prompt").inc(token_count)
         usage = {"prompt_tokens": token_count, "total_tokens": token_count}
-        return [result for _, result in sorted(zip(order, results, strict=True))], usage
+        return results, usage
 
-    def _tokenize_rows(self, rows: list[Row], options: PredictionOptions, truncate: bool) -> list[Example]:
-        with self._tokenizer_lock:
-            examples = self.task.encode_inputs(rows, options)
+    def _tokenize_rows(self, task: Task, rows: list[Row], options: PredictionOptions, truncate: bool) -> list[Example]:
+        examples = task.encode_inputs(rows, options)
         for index, example in enumerate(examples):
             if not example["input_ids"]:
                 raise RequestError(400, f"Input {index} is empty.")
@@ -122,30 +122,6 @@ class EncoderService:
                     "context_length_exceeded",
                 )
         return examples
-
-    async def _predict_example(self, example: Example, context: RequestContext) -> object:
-        async with self.slots.hold_slot(context.user):
-            future = asyncio.get_running_loop().create_future()
-            self._pending.append((example, context.adapter.get_name_or_vector(), future))
-            if self._worker is None or self._worker.done():
-                self._worker = asyncio.create_task(self._drain_pending())
-            return await future
-
-    async def _drain_pending(self) -> None:
-        while batch := [item for item in self._pending if not item[2].cancelled()]:
-            self._pending = []
-            examples, adapters, futures = zip(*batch, strict=True)
-            work = asyncio.wrap_future(
-                self._executor.submit(self.predictor.predict_examples, examples, adapters, PredictionOptions())
-            )
-            await asyncio.wait([work])
-            for index, future in enumerate(futures):
-                if future.cancelled():
-                    continue
-                if error := work.exception():
-                    future.set_exception(error)
-                else:
-                    future.set_result(work.result()[index])
 
 
 def _format_classification(result: Classification) -> Json:

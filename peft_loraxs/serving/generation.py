@@ -14,7 +14,7 @@ from ..tasks.generation import GenerationTask
 from .admission import RequestContext, ServerMetrics
 from .detokenizer import Detokenizer, Vocabulary
 from .engines import Engine, Sampling, SequenceRequest, Token
-from .fairness import FairSlots
+from .fairness import FairExecutor, FairSlots
 from .schemas import MAX_RESULTS, ChatRequest, CompletionRequest, GenerationRequest, RequestError, to_list
 from .structured_output import (
     REASONING_START,
@@ -32,6 +32,8 @@ from .structured_output import (
 )
 
 _DEFAULT_MAX_TOKENS = 2048
+_MAX_LOGPROBS = 1_000_000
+_PREPARING_THREADS = 4
 _INLINE_CHARACTERS = 10_000  # a larger request is prepared on a thread, so that it delays no other
 
 
@@ -55,6 +57,11 @@ class Choice:
     has_reasoning: bool = False  # the prompt ends within a reasoning block
     token_count: int = 0
 
+    def count_logprobs(self) -> int:
+        request = self.request
+        token_count = request.max_tokens + len(request.prompt) * request.scores_prompt
+        return 0 if request.top_logprobs is None else token_count * (1 + request.top_logprobs)
+
 
 @dataclass
 class Generation:
@@ -72,6 +79,7 @@ class GenerationService:
         self.engine = engine
         self.metrics = metrics
         self.slots = FairSlots(batch_size)
+        self.executor = FairExecutor(_PREPARING_THREADS)
         self.vocabulary = Vocabulary(task.tokenizer)
         self.defaults = task.root.generation_config
         self.vocabulary_size = task.root.get_input_embeddings().weight.shape[0]
@@ -84,11 +92,17 @@ class GenerationService:
     async def prepare_generation(self, request: CompletionRequest | ChatRequest, context: RequestContext) -> Generation:
         def prepare_request() -> Generation:
             if isinstance(request, ChatRequest):
-                return self._prepare_chat(request, context)
-            return self._prepare_completion(request, context)
+                generation = self._prepare_chat(request, context)
+            else:
+                generation = self._prepare_completion(request, context)
+            if (count := sum(choice.count_logprobs() for choice in generation.choices)) > _MAX_LOGPROBS:
+                raise RequestError(
+                    400, f"A response may have {_MAX_LOGPROBS:,} log-probabilities, and this could have {count:,}."
+                )
+            return generation
 
         is_slow = len(str(context.body)) > _INLINE_CHARACTERS or request.response_format or context.body.get("tools")
-        return await asyncio.to_thread(prepare_request) if is_slow else prepare_request()
+        return await self.executor.run_function(context.user, prepare_request) if is_slow else prepare_request()
 
     async def stream_progress(self, generation: Generation, context: RequestContext) -> AsyncGenerator[Progress]:
         """Yield the progress of all choices as it happens. Closing the generator cancels them."""
@@ -158,10 +172,12 @@ class GenerationService:
         prompts = [self.task.encode_prompt(prompt) if isinstance(prompt, str) else prompt for prompt in given]
         choices = []
         grammar = build_grammar(request.response_format, [], False, self.json_prefix)
+        echo = ""
         for prompt, copy_index in product(prompts, range(request.n)):
             sequence = self._build_sequence(request, context, prompt, request.max_tokens, copy_index, bool(grammar))
             sequence = replace(sequence, top_logprobs=request.logprobs, scores_prompt=scores_prompt, grammar=grammar)
-            echo = str(self.task.tokenizer.decode(prompt, skip_special_tokens=True)) if request.echo else ""
+            if request.echo and copy_index == 0:
+                echo = str(self.task.tokenizer.decode(prompt, skip_special_tokens=True))
             choices.append(Choice(sequence, PlainParser(), to_list(request.stop), echo, request.max_tokens == 0))
         return Generation(choices, sum(map(len, prompts)))
 
@@ -203,9 +219,8 @@ class GenerationService:
         copy_index: int,
         is_chat: bool,
     ) -> SequenceRequest:
-        if not prompt or not all(
-            0 <= x < self.vocabulary_size for x in (*prompt, *request.logit_bias, *request.stop_token_ids)
-        ):
+        token_ids = (*prompt, *request.logit_bias, *request.stop_token_ids)
+        if not prompt or min(token_ids) < 0 or max(token_ids) >= self.vocabulary_size:
             raise RequestError(400, "A prompt is empty, or a token id is not in the vocabulary.")
         limit = self.engine.context_length
         token_budget = limit - len(prompt) * self.task.is_causal
@@ -235,6 +250,7 @@ class GenerationService:
             sampling=sampling,
             max_tokens=max(1, max_tokens),
             stop_token_ids=stops,
+            user=context.user,
         )
 
 

@@ -19,6 +19,7 @@ from ..data.chat import ChatFormat
 from ..data.columns import FEEDBACK_COLUMNS
 from ..data.conversations import Message, Tool
 from ..data.rows import Example, Row, locate_errors
+from ..layers.route import current, set_call_state
 from ..mixed_batch.architectures import ONE_PASS_MODEL_TYPES
 from .base import shorten_text
 from .batching import Batch
@@ -27,6 +28,7 @@ from .packed_rows import PackedBatch, compute_token_losses
 
 _TEXT_WINDOW = 1024
 # These architectures transform their logits after the output layer.
+_MIN_BLOCK_SIZE = 8
 _LOGIT_SETTINGS = ("final_logit_softcapping", "logit_scale", "logits_scaling")
 
 
@@ -202,7 +204,11 @@ class CausalTask(GenerationTask):
 
     def _run_packed(self, model: nn.Module, batch: Batch, skips_head: bool) -> Tensor:
         """Return the logits at each position that has a target or, with `skips_head`, the output layer's input."""
-        rows = PackedBatch(batch["input_ids"], batch["attention_mask"], self.user_count)
+        block_size = max(_MIN_BLOCK_SIZE, getattr(self.model.active_peft_config, "r", 0))  # each block has a copy of R
+        rows = PackedBatch(batch["input_ids"], batch["attention_mask"], self.user_count, block_size)
+        route = current.route
+        if route is not None and self.user_count > 1:
+            route = route.select_samples(rows.block_users)
         indices = rows.token_indices[get_targets(self.root, batch) != -100]
         states = []
 
@@ -210,7 +216,7 @@ class CausalTask(GenerationTask):
             states.append(arguments[0].flatten(0, 1)[indices])
             return states[0][None, :1] if skips_head else states[0][None]
 
-        with self.root.get_output_embeddings().register_forward_pre_hook(select_states):
+        with self.root.get_output_embeddings().register_forward_pre_hook(select_states), set_call_state(route=route):
             output = model(
                 input_ids=rows.input_ids, position_ids=rows.position_ids, attention_layout=rows, use_cache=False
             )

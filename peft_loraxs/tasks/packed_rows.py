@@ -4,17 +4,20 @@ Every layer but attention then computes no padding, and computes the prefix once
 that they never attend to each other.
 """
 
+from itertools import batched, takewhile
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from torch.autograd.function import FunctionCtx, once_differentiable
 from torch.nn.functional import scaled_dot_product_attention
-from torch.nn.utils.rnn import pad_sequence
 
 from ..basis import get_working_dtype
+from .batching import plan_batches
 
 _MIN_PREFIX_LENGTH = 16  # a shorter one saves less than its own call of attention costs
+_ATTENTION_CALL_COST = 30  # on a CPU, in tokens of padding
+_WIDTH_MULTIPLE = 64
 _CPU_LOGITS = 1 << 23
 _ACCELERATOR_LOGITS = 1 << 27
 
@@ -25,90 +28,103 @@ class _AttentionGroup(NamedTuple):
     queries: Tensor  # (rows, tokens)
     keys: Tensor
     mask: Tensor | None  # None means causal
-    unpadded: Tensor | None  # the outputs to keep, if some are padding
 
 
 class PackedBatch:
-    """An `AttentionLayout` for a batch that is padded on the right. Each user's rows become one sequence."""
+    """An `AttentionLayout` for a batch that is padded on the right. Each user has an equal, adjacent share of its rows.
 
-    def __init__(self, input_ids: Tensor, attention_mask: Tensor, user_count: int) -> None:
-        users = list(map(_PackedRows, input_ids.chunk(user_count), attention_mask.chunk(user_count)))
-        self.input_ids = pad_sequence([user.input_ids for user in users], batch_first=True)
-        self.position_ids = pad_sequence([user.position_ids for user in users], batch_first=True)
-        width = self.input_ids.shape[1]
-        self.token_indices = torch.cat([user.token_indices + index * width for index, user in enumerate(users)])
-        self.users = users
+    With several users, the sequence is cut into blocks that each belong to one user, and so can take that user's R.
+    """
+
+    def __init__(self, input_ids: Tensor, attention_mask: Tensor, user_count: int, block_size: int) -> None:
+        device = input_ids.device
+        rows, masks = torch.stack([input_ids, attention_mask]).tolist()  # the only read of the device
+        lengths = list(map(sum, masks))
+        tokens: list[tuple[int, int]] = []  # each has its id and its position
+        indices: list[list[int]] = []  # of each row's tokens in the sequence
+        prefixes = []  # of each row
+        block_users = []
+        for user, members in enumerate(batched(range(len(rows)), len(rows) // user_count)):
+            texts = [rows[row][: lengths[row]] for row in members]
+            prefix = _measure_shared_prefix(texts)
+            start = len(tokens)
+            tokens += zip(texts[0], range(prefix), strict=False)
+            for text in texts:
+                indices.append([*range(start, start + prefix), *range(len(tokens), len(tokens) + len(text) - prefix)])
+                tokens += zip(text[prefix:], range(prefix, len(text)), strict=True)
+                prefixes.append(prefix)
+            if user_count > 1:
+                tokens += tokens[-1:] * (-len(tokens) % block_size)
+                block_users += [user] * ((len(tokens) - start) // block_size)
+        packed = torch.tensor(tokens).T.to(device).view(2, max(1, len(block_users)), -1)
+        self.input_ids, self.position_ids = packed
+        self.block_users = torch.tensor(block_users, device=device)
+        self.token_indices = _pad_indices(indices, input_ids.shape[1]).to(device)
+        self.groups = _plan_attention(indices, prefixes, device)
+        self._output_indices = _find_output_indices(self.groups, len(tokens)).to(device)
+        self.groups = [
+            group._replace(queries=group.queries.to(device), keys=group.keys.to(device)) for group in self.groups
+        ]
 
     def compute_attention(
         self, layer_index: int, query: Tensor, key: Tensor, value: Tensor, scale: float | None, dropout: float
     ) -> Tensor:
-        if len(self.users) == 1:  # without the copies
-            return self.users[0].compute_attention(query.squeeze(0), key.squeeze(0), value.squeeze(0), scale, dropout)[
-                None
-            ]
-        parts = zip(self.users, query, key, value, strict=True)
-        return pad_sequence(
-            [user.compute_attention(q, k, v, scale, dropout) for user, q, k, v in parts], batch_first=True
-        )
-
-
-class _PackedRows:
-    def __init__(self, input_ids: Tensor, attention_mask: Tensor) -> None:
-        is_token = attention_mask.bool()
-        row_count, width = input_ids.shape
-        is_shared = ((input_ids == input_ids[0]) & is_token).all(0)[:-1]
-        shared_length = int(is_shared.cumprod(0).sum()) if row_count > 1 else 0
-        prefix = shared_length if shared_length >= _MIN_PREFIX_LENGTH else 0
-        columns = torch.arange(width, device=input_ids.device)
-        is_suffix = is_token[:, prefix:]
-        suffix_indices = is_suffix.flatten().nonzero()[:, 0]
-        positions = prefix + suffix_indices % (width - prefix)
-        self.position_ids = torch.cat([columns[:prefix], positions])
-        self.input_ids = torch.cat([input_ids[0, :prefix], input_ids[:, prefix:].flatten()[suffix_indices]])
-        # The index of each (row, column) in the sequence. Padding repeats its row's last token.
-        counts = is_suffix.flatten().cumsum(0).view_as(is_suffix)
-        suffix = torch.where(is_suffix.any(1, keepdim=True), prefix - 1 + counts, 0)
-        self.token_indices = torch.cat([columns[:prefix].expand(row_count, -1), suffix], dim=1)
-        self.groups = []
-        if prefix:
-            self.groups.append(_AttentionGroup(columns[None, :prefix], columns[None, :prefix], None, None))
-        mask = columns <= columns[prefix:, None] if prefix else None
-        if not input_ids.is_cpu:  # where one call with padding costs less than one for each row
-            self.groups.append(
-                _AttentionGroup(self.token_indices[:, prefix:], self.token_indices, mask, suffix_indices)
-            )
-            return
-        for indices, length in zip(self.token_indices.split(1), is_token.sum(1).tolist(), strict=True):
-            if length > prefix:
-                row_mask = None if mask is None else mask[: length - prefix, :length]
-                self.groups.append(_AttentionGroup(indices[:, prefix:length], indices[:, :length], row_mask, None))
-
-    def compute_attention(
-        self, query: Tensor, key: Tensor, value: Tensor, scale: float | None, dropout: float
-    ) -> Tensor:
         # On a CPU, attention's backward pass is several times slower in 16 bits.
         dtype = torch.float32 if query.is_cpu and value.dtype.itemsize == 2 else value.dtype
-        query_indices = [x.queries for x in self.groups]
-        key_indices = [x.keys for x in self.groups]
-        states = (
-            _gather_groups(query, query_indices),
-            _gather_groups(key, key_indices),
-            _gather_groups(value, key_indices),
-        )
+        queries = _gather_groups(query, [group.queries for group in self.groups])
+        keys, values = (_gather_groups(x, [group.keys for group in self.groups]) for x in (key, value))
         outputs = []
         with torch.autocast(query.device.type, enabled=False):
-            for (_, _, mask, unpadded), q, k, v in zip(self.groups, *states, strict=True):
+            for (_, _, mask), q, k, v in zip(self.groups, queries, keys, values, strict=True):
                 output = scaled_dot_product_attention(
                     q.to(dtype), k.to(dtype), v.to(dtype), mask, dropout, mask is None, scale=scale, enable_gqa=True
                 )
-                output = output.transpose(1, 2).flatten(0, 1)
-                outputs.append(output if unpadded is None else output.index_select(0, unpadded))
-        return torch.cat(outputs).to(value.dtype)
+                outputs.append(output.transpose(1, 2).flatten(0, 1))
+        return torch.cat(outputs).index_select(0, self._output_indices).unflatten(0, (len(query), -1)).to(value.dtype)
+
+
+def _measure_shared_prefix(texts: list[list[int]]) -> int:
+    """Each text keeps at least one token of its own."""
+    length = len(list(takewhile(lambda column: len(set(column)) == 1, zip(*texts, strict=False))))
+    length = min(length, min(map(len, texts)) - 1)
+    return length if len(texts) > 1 and length >= _MIN_PREFIX_LENGTH else 0
+
+
+def _pad_indices(rows: list[list[int]], width: int) -> Tensor:
+    """Padding repeats its row's last token, so it never reads another user's."""
+    return torch.tensor([row + row[-1:] * (width - len(row)) for row in rows])
+
+
+def _plan_attention(indices: list[list[int]], prefixes: list[int], device: torch.device) -> list[_AttentionGroup]:
+    if device.type != "cpu":  # one call with no mask has a fused kernel, and cuDNN compiles one for each width
+        width = -(-max(map(len, indices)) // _WIDTH_MULTIPLE) * _WIDTH_MULTIPLE
+        return [_AttentionGroup(padded := _pad_indices(indices, width), padded, None)]
+    groups = []
+    causal_rows = list({row[0]: row[: prefix or None] for row, prefix in zip(indices, prefixes, strict=True)}.values())
+    for members in plan_batches(list(map(len, causal_rows)), len(causal_rows), _ATTENTION_CALL_COST):
+        padded = _pad_indices([causal_rows[member] for member in members], len(causal_rows[members[0]]))
+        groups.append(_AttentionGroup(padded, padded, None))
+    for row, prefix in zip(indices, prefixes, strict=True):
+        if prefix:
+            keys = torch.tensor([row])
+            groups.append(_AttentionGroup(keys[:, prefix:], keys, keys <= keys[0, prefix:, None]))
+    return groups
+
+
+def _find_output_indices(groups: list[_AttentionGroup], token_count: int) -> Tensor:
+    """Return the first output of each token among those of all groups. A block's padding takes the token before it."""
+    queries = torch.cat([group.queries.flatten() for group in groups])
+    first = torch.full((token_count,), -1).scatter_reduce(
+        0, queries, torch.arange(len(queries)), "amin", include_self=False
+    )
+    return first[torch.arange(token_count).where(first >= 0, 0).cummax(0).values]
 
 
 def _gather_groups(states: Tensor, groups: list[Tensor]) -> list[Tensor]:
-    """From (heads, tokens, size), return (rows, heads, tokens, size) for each group. One gather serves them all."""
-    gathered = states.transpose(0, 1).index_select(0, torch.cat([indices.flatten() for indices in groups]))
+    """From (blocks, heads, tokens, size), return (rows, heads, tokens, size) for each group, in one gather."""
+    gathered = (
+        states.transpose(1, 2).flatten(0, 1).index_select(0, torch.cat([indices.flatten() for indices in groups]))
+    )
     parts = gathered.split([indices.numel() for indices in groups])
     return [part.unflatten(0, indices.shape).transpose(1, 2) for part, indices in zip(parts, groups, strict=True)]
 

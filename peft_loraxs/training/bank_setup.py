@@ -79,6 +79,7 @@ def create_bank_for_table(options: TrainOptions, table: Table, args: TrainingArg
         raise ValueError("All users share a bank's `modules_to_save=`, so only `pooled_dataset=` can train them.")
     task = build_task(options, load_start(options, table, args.device))
     check_task_options(options, task, table)
+    options.tokenizer = task.tokenizer  # so that it is loaded once
     build_settings(task, table, options, args, is_new=not options.adapter)  # records the stop tokens
     # modules_to_save become the bank's defaults, so that no entry stores a copy.
     pooled = _train_pooled(options, task, args, None) if options.modules_to_save else None

@@ -13,6 +13,7 @@ _FOLD_COUNT = 10
 _MIN_HELD_OUT_ROWS = 4
 _ENOUGH_HELD_OUT_ROWS = 300
 _SCALES = [2 ** (step / 8) for step in range(-40, 25)]
+_MAX_VALUES = 1 << 22  # in one temporary tensor
 _SMOOTHING = 0.25  # of Platt's. Each fold lacks a row of its class, so its logits are pessimistic already.
 _OFFSET_SHARES = (1, 0.75, 0.5, 0.25, 0)  # of the offset that balances a class. A tie takes the first.
 _IN_SCOPE_SHARE = 0.955  # of a user's own rows. Of new valid texts it is about 0.93, since a few rows miss the tail.
@@ -37,7 +38,9 @@ def choose_scale(logits: Tensor, targets: Tensor) -> float:
         return 1.0
     smoothing = _SMOOTHING / (len(targets) + 2)
     smoothed = targets * (1 - smoothing) + (1 - targets) * smoothing / (targets.shape[1] - 1)
-    return min(_SCALES, key=lambda scale: float(torch.nn.functional.cross_entropy(scale * logits, smoothed)))
+    chunks = torch.tensor(_SCALES).split(max(1, _MAX_VALUES // logits.numel()))
+    losses = [-(smoothed * (scales[:, None, None] * logits).log_softmax(2)).sum((1, 2)) for scales in chunks]
+    return _SCALES[int(torch.cat(losses).argmin())]
 
 
 def choose_offsets(logits: Tensor, targets: Tensor, frequencies: Tensor) -> Tensor:

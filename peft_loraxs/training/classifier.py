@@ -5,7 +5,10 @@ import math
 import random
 import re
 from collections.abc import Iterable
+from contextlib import suppress
+from dataclasses import replace
 from functools import partial
+from typing import cast
 
 import torch
 from torch import Tensor, nn
@@ -14,12 +17,11 @@ from torch.utils.data import Subset
 from ..checkpoint.vectors import AdapterVector, ClassStatistics, get_adapter_vector, replace_head, set_adapter_vector
 from ..data.labels import SCORES, SINGLE
 from ..data.rows import Example, ExampleStore, Row
-from ..files import check_finite
 from ..inference.predictor import build_text_rows
-from ..layers.heads import get_class_layer
-from ..tasks.base import PredictionOptions
+from ..tasks.base import PredictionOptions, Task
 from ..tasks.classification import ClassificationTask, expand_targets
 from . import calibration, head_fit
+from .features import FEATURE_BATCH_SIZE, ClassLayer, SharedFeatures
 from .head_fit import LinearHead, select_classes
 from .update import Objective, Start, UpdateSettings
 
@@ -32,7 +34,6 @@ _MAX_WARM_START_ROWS = 1_000  # for one that Trainer will train further
 _MIN_VALIDATION_ERRORS = 8  # with fewer, no gain from R could be told from chance
 _MAX_ROWS_FOR_NAMES = 10  # for each class. Beyond it, class names as extra rows add nothing.
 _SIGNIFICANT_Z = 2.3  # one-sided, at 1%
-FEATURE_BATCH_SIZE = 32
 
 
 class ClassifierObjective(Objective):
@@ -43,6 +44,7 @@ class ClassifierObjective(Objective):
     scale = 1.0  # the factor by which calibration multiplies the last layer
     features: Tensor  # of a shuffled sample of the rows, whose first ones are for validation
     targets: Tensor
+    _frozen_vector: AdapterVector  # the adapter before R was trained on trial
     _name_features: Tensor | None = None  # of the class names, with the current R
 
     def __init__(self, task: ClassificationTask, start: Start, settings: UpdateSettings) -> None:
@@ -54,6 +56,27 @@ class ClassifierObjective(Objective):
     @property
     def always_trains_r(self) -> bool:
         return self.options.has_fixed_length or self.settings.args.world_size > 1
+
+    @classmethod
+    def share_work(cls, task: Task, new_start: Start, users: Iterable[tuple[Start, list[Row]]]) -> SharedFeatures:
+        """While R is zero, or is the pooled one, users have the same features. Those of a text depend on no other."""
+        shared = SharedFeatures(cast(ClassificationTask, task), cast(AdapterVector, new_start.vector))
+        examples = []
+        for start, rows in users:
+            with suppress(ValueError):  # the user's own update reports it
+                if rows and shared.is_valid_for(start.vector):
+                    examples += task.encode_inputs(rows, PredictionOptions())
+                    names = {str(row.values["label"]) for row in rows} if len(rows) > 1 else set()
+                    examples += _encode_class_names(task, names if 1 < len(names) < len(rows) else ())
+        shared.add_examples(example for example in examples if example["input_ids"])
+        return shared
+
+    def _compute_frozen_features(self, examples: list[Example]) -> Tensor:
+        """Call this only while the model has the start's R."""
+        shared = self.settings.shared_work
+        if isinstance(shared, SharedFeatures) and shared.is_valid_for(self.start.vector) and shared.has_all(examples):
+            return shared.get_features(examples)
+        return self.class_layer.compute_features(examples)
 
     def encode_training_rows(self, rows: Iterable[Row]) -> ExampleStore:
         vector = self.start.vector if self.start.vector is not None else self.get_vector()
@@ -92,7 +115,7 @@ class ClassifierObjective(Objective):
         limit = _MAX_WARM_START_ROWS + 10 * len(labels.names) if self.always_trains_r else _MAX_FITTED_ROWS
         sample = [self.examples[index] for index in order[:limit]]
         self.targets = expand_targets(torch.tensor([example["labels"] for example in sample]), len(labels.names))
-        self.features = self.class_layer.compute_features(sample)
+        self.features = self._compute_frozen_features(sample)
         self.head_input_size = float(self.features.abs().sum(1).mean())
         self.start_head = self.class_layer.read_head().scale_logits(1 / self.scale)
         if self.statistics is None and self.prior_counts is not None:
@@ -104,6 +127,7 @@ class ClassifierObjective(Objective):
         if is_r_trained:
             features = self.class_layer.compute_features(sample)
             self._name_features = None
+            self.settings = replace(self.settings, shared_work=None)
         statistics = self._compute_statistics(features)
         statistics["scale"] = torch.tensor([self.scale])
         if (thresholds := self._compute_thresholds(statistics, features, is_r_trained)) is not None:
@@ -134,7 +158,6 @@ class ClassifierObjective(Objective):
                 self.scale = 1.0
             self.run_trainer(self.examples)
             return True
-        frozen = get_adapter_vector(self.task.model)
         logits, gains = self._train_without_validation_rows(order, split, penalty_factor) or (None, None)
         if logits is not None and gains is not None and gains.mean() > gains.std() / split**0.5:
             self._write_calibrated_head(self.class_layer.read_head(), logits, self.targets[:split])
@@ -144,7 +167,7 @@ class ClassifierObjective(Objective):
             "Only the last layer is fitted: R shows no gain on these rows. `num_train_epochs=` trains it anyway.",
         )
         if gains is not None:
-            set_adapter_vector(self.task.model, frozen)
+            set_adapter_vector(self.task.model, self._frozen_vector)
         head = self._fit_head(0, penalty_factor)
         if self.targets.shape[1] > 1 and self.has_representative_rows:
             fit = partial(self._fit_head, 0, penalty_factor)
@@ -173,6 +196,7 @@ class ClassifierObjective(Objective):
         errors = self._compute_errors(head.compute_logits(self.features[:split]))
         if errors.count_nonzero() < _MIN_VALIDATION_ERRORS:
             return None
+        self._frozen_vector = get_adapter_vector(self.task.model)
         self.class_layer.write_head(head)
         self.run_trainer(Subset(self.examples, order[split:]))
         scores = self.task.score_examples((self.examples[index] for index in order[:split]), FEATURE_BATCH_SIZE)
@@ -243,12 +267,11 @@ class ClassifierObjective(Objective):
         """Add each class's name as a row, if the names alone classify the user's rows better than chance."""
         if self.task.labels.problem_type != SINGLE or len(targets) > _MAX_ROWS_FOR_NAMES * targets.shape[1]:
             return features, targets
-        rows = build_text_rows([re.sub(r"[_\-]+", " ", name) for name in self.task.labels.names], None)
-        examples = self.task.with_options(max_length=self.task.max_length).encode_inputs(rows, PredictionOptions())
-        if not all(example["input_ids"] for example in examples):
-            return features, targets
         if self._name_features is None:
-            self._name_features = self.class_layer.compute_features(examples)
+            examples = _encode_class_names(self.task, self.task.labels.names)
+            if not all(example["input_ids"] for example in examples):
+                return features, targets
+            self._name_features = self._compute_frozen_features(examples)
         names = self._name_features
         similarities = (features - features.mean(0)) @ nn.functional.normalize(names - names.mean(0)).T
         correct_count = float((similarities.argmax(1) == targets.argmax(1)).sum())
@@ -258,34 +281,10 @@ class ClassifierObjective(Objective):
         return torch.cat([features, names]), torch.cat([targets, torch.eye(len(names))])
 
 
+def _encode_class_names(task: Task, names: Iterable[str]) -> list[Example]:
+    rows = build_text_rows([re.sub(r"[_\-]+", " ", name) for name in names], None)
+    return task.with_options(max_length=task.max_length).encode_inputs(rows, PredictionOptions()) if rows else []
+
+
 def _count_validation_rows(row_count: int) -> int:
     return min(1000, max(row_count // 10, min(100, row_count // 5)))
-
-
-class ClassLayer:
-    def __init__(self, task: ClassificationTask) -> None:
-        if (found := get_class_layer(task.root, "default")) is None:
-            raise ValueError("The adapter has no classifier in its modules_to_save.")
-        self.task = task
-        self.name, self.module = found
-
-    def compute_features(self, examples: Iterable[Example]) -> Tensor:
-        """Return the input of the layer for each example."""
-        features = torch.stack(
-            self.task.map_batches(lambda batch: self.task.compute_outputs(batch)[0], examples, FEATURE_BATCH_SIZE)
-        )
-        check_finite({"The model's output": features})
-        return features
-
-    def read_head(self) -> LinearHead:
-        def copy_to_cpu(parameter: Tensor) -> Tensor:
-            return parameter.detach().to("cpu", torch.float32, copy=True)
-
-        bias = self.module.bias
-        return LinearHead(copy_to_cpu(self.module.weight), None if bias is None else copy_to_cpu(bias))
-
-    @torch.no_grad()
-    def write_head(self, head: LinearHead) -> None:
-        self.module.weight.copy_(head.weight)
-        if head.bias is not None:
-            self.module.bias.copy_(head.bias)

@@ -14,6 +14,7 @@ from ..checkpoint.vectors import AdapterVector, ClassStatistics, Head, replace_c
 from ..data.labels import MULTIPLE, RELEVANCE, SCORES, SINGLE, Labels
 from ..data.rows import Row
 from ..tasks.classification import compute_row_losses
+from .linear_solver import solve_linear_model
 from .options import TrainOptions
 from .update import Origin
 
@@ -24,7 +25,6 @@ _BIAS_PENALTY = 0.01
 _ROWS_PER_PENALTY = 5  # this many earlier rows constrain the weights about as much as the penalty does
 _MAX_PENALTY_FACTOR = 30  # so that a corrected row still has an effect, however many rows came before
 _MEAN_CONFIDENCE = 0.9  # the probability that a class mean has of its own class
-_MAX_ITERATIONS = 100
 # How many rows of each class a starting head counts as, where that is unknown or they are not the user's own.
 _PRIOR_COUNTS = {"new": 100, "update": 10, "pooled": 5}
 
@@ -64,7 +64,14 @@ def choose_penalty_factor(
     def compute_loss(factor: float) -> float:
         return float(compute_row_losses(fit(factor).compute_logits(features), targets, problem_type).sum())
 
-    return min(_PENALTY_FACTORS, key=compute_loss)
+    best_factor = _PENALTY_FACTORS[0]
+    best_loss = compute_loss(best_factor)
+    for factor in _PENALTY_FACTORS[1:]:
+        if (loss := compute_loss(factor)) >= best_loss:  # it only rises from here on
+            break
+        best_factor = factor
+        best_loss = loss
+    return best_factor
 
 
 def update_head(
@@ -129,7 +136,6 @@ def _compute_variance(features: Tensor, centre: Tensor) -> float:
     return variance if variance > 1e-8 * mean_square else mean_square or 1.0  # all rows may be equal
 
 
-@torch.enable_grad()
 def _minimize_loss(
     start: LinearHead,
     features: Tensor,
@@ -140,32 +146,21 @@ def _minimize_loss(
     penalty_factor: float,
 ) -> LinearHead:
     """Optimize the change from `start` on centred, scaled features. Without a bias, their mean takes its role."""
-    folds = weights.shape[:-1]
     centre = (weights @ features).view(-1, features.shape[1]).sum(0) / weights.sum()
     scale = variance**0.5
     direction = centre / centre.square().sum().clamp_min(1e-30)
     offsets = features @ direction if start.bias is None else torch.ones(len(features))
     inputs = (features - offsets[:, None] * centre) / scale
     start_logits = start.compute_logits(features)
-    change = torch.zeros(*folds, *start.weight.shape, requires_grad=True)
-    shift = torch.zeros(*folds, len(start.weight), requires_grad=True)
-    optimizer = torch.optim.LBFGS(
-        [change, shift], max_iter=_MAX_ITERATIONS, history_size=10, line_search_fn="strong_wolfe"
+    penalties = torch.full((inputs.shape[1] + 1,), _PENALTY[problem_type] * penalty_factor)
+    penalties[-1] = _BIAS_PENALTY
+    columns = torch.cat([inputs, offsets[:, None]], dim=1)
+    solution = solve_linear_model(
+        columns, penalties, start_logits, targets, weights.view(-1, len(features)), problem_type
     )
-    outputs_per_loss = 1 if problem_type == SINGLE else targets.shape[1]
-
-    def compute_objective() -> Tensor:
-        optimizer.zero_grad()
-        logits = start_logits + inputs @ change.mT + offsets[:, None] * shift[..., None, :]
-        losses = compute_row_losses(logits.flatten(0, -2), targets.expand_as(logits).flatten(0, -2), problem_type)
-        penalty = _PENALTY[problem_type] * penalty_factor * change.square().sum() + _BIAS_PENALTY * shift.square().sum()
-        objective = (outputs_per_loss * losses @ weights.flatten() + penalty / 2) / weights.sum()
-        objective.backward()
-        return objective
-
-    optimizer.step(compute_objective)
-    weight = change.detach() / scale
-    return LinearHead(start.weight + weight, start.bias).shift_logits(shift.detach() - weight @ centre, centre)
+    solution = solution.view(*weights.shape[:-1], *solution.shape[1:])
+    weight = solution[..., :-1] / scale
+    return LinearHead(start.weight + weight, start.bias).shift_logits(solution[..., -1] - weight @ centre, centre)
 
 
 class ClassSelection(NamedTuple):

@@ -8,12 +8,13 @@ import gc
 import logging
 import tempfile
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from itertools import batched
 from pathlib import Path
 from typing import Literal, cast
 
+import torch
 from transformers import set_seed
 
 from ..bank.bank import AdapterBank, check_name
@@ -21,7 +22,7 @@ from ..bank.maintenance import check_similar_names
 from ..bank.progress import RunProgress
 from ..bank.records import MAX_NAME_BYTES
 from ..bank.storage import BankError, BankLocation
-from ..checkpoint.vectors import set_adapter_vector
+from ..checkpoint.vectors import AdapterVector, set_adapter_vector
 from ..data.columns import Table, read_user_rows
 from ..data.rows import DatasetSource, Row, UserRows, hash_values
 from ..inference.loading import ModelSource
@@ -42,10 +43,11 @@ from .setup import build_settings, check_task_options
 from .single import STALE_EMBEDDINGS_NOTICE
 from .trainer import DivergenceError
 from .update import Objective, Origin, Start, UpdateResult, UpdateSettings, prepare_update, update_adapter
-from .user_batch import can_train_jointly, train_jointly
+from .user_batch import can_train_jointly, fits_one_step, train_jointly
 
 logger = logging.getLogger(__name__)
 _MAX_NAMES_IN_MESSAGE = 20
+_MAX_SHARED_ROWS = 500  # a user with more fills batches alone
 
 
 @dataclass
@@ -196,6 +198,10 @@ class _BankRun:
         self.outcomes.update({x: UserOutcome(x, "updated" if x in entries else "created", versions[x]) for x in names})
         origin: Origin = "new" if self.options.reset_head else "update"
         starts = {name: Start(entries[name], origin) if name in entries else self.new_start for name in names}
+        small = (x for x in names if self.rows.count_rows(x) <= _MAX_SHARED_ROWS)
+        users = ((starts[name], [row for row in self.rows.iter_rows(name) if not row.error]) for name in small)
+        shared_work = self.settings.objective_class.share_work(self.task, self.new_start, users)
+        self.settings = replace(self.settings, shared_work=shared_work)
         vectors = {}
         for name, result in self._iter_updates(starts):
             outcome = self.outcomes[name]
@@ -218,22 +224,37 @@ class _BankRun:
             self._fail_user(name, "The entry was changed or deleted during training, and keeps that change.")
 
     def _iter_updates(self, starts: dict[str, Start]) -> Iterator[tuple[str, UpdateResult]]:
-        is_joint = self.options.users_per_step > 1 and can_train_jointly(self.task, self.settings)
-        for names in batched(starts, self.options.users_per_step if is_joint else 1):
-            objectives = {}
-            for name in names:
-                with self._record_failure(name):
-                    if is_joint:
-                        objectives[name] = prepare_update(*self._get_arguments(name, starts[name]))
-                    else:
-                        yield name, update_adapter(*self._get_arguments(name, starts[name]))
-            vectors = train_jointly(objectives) if objectives else {}
-            for name, objective in objectives.items():
-                with self._record_failure(name):
-                    if name not in vectors:
-                        raise DivergenceError("a gradient is NaN or R is extremely large")
+        is_joint = self.options.users_per_step != 1 and can_train_jointly(self.task, self.settings)
+        group: dict[str, Objective] = {}
+        for name, start in starts.items():
+            objective = None
+            with self._record_failure(name):
+                if is_joint:
+                    objective = prepare_update(*self._get_arguments(name, start))
+                else:
+                    yield name, update_adapter(*self._get_arguments(name, start))
+            if objective is not None:
+                if group and not fits_one_step([*group.values(), objective]):
+                    yield from self._finish_group(group)
+                    group = {}
+                group[name] = objective
+        yield from self._finish_group(group)
+
+    def _finish_group(self, objectives: dict[str, Objective]) -> Iterator[tuple[str, UpdateResult]]:
+        vectors = None
+        with suppress(torch.OutOfMemoryError):  # each user may still fit alone
+            vectors = train_jointly(objectives) if len(objectives) > 1 else None
+        for name, objective in objectives.items():
+            with self._record_failure(name):
+                if vectors is None:
+                    set_seed(objective.settings.seed)
+                    set_adapter_vector(self.task.model, cast(AdapterVector, objective.start.vector))
+                    objective.train_examples()
+                elif name in vectors:
                     set_adapter_vector(self.task.model, vectors[name])
-                    yield name, objective.apply_gate()
+                else:
+                    raise DivergenceError("the loss or R is NaN or extremely large")
+                yield name, objective.apply_gate()
 
     def _get_arguments(self, name: str, start: Start) -> tuple[Task, Start, list[Row], list[Row], UpdateSettings]:
         if start.origin == "update" and self.changes_embeddings:

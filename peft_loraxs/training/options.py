@@ -92,7 +92,7 @@ class TrainOptions(ModelOptions, DataOptions, EncodingOptions):
         pooled_dataset: Rows that every user may learn from. They train the adapter that new users start from.
         bank_dtype: The precision of a new bank.
         max_revisions: How many revisions of each entry the bank keeps. By default, 20.
-        users_per_step: The most users of a language model that share a batch.
+        users_per_step: The most users of a language model that share a batch. By default, as many as fill the device.
         users_per_commit: How many adapters are written to the bank at a time.
         max_bytes: Choose the rank and the bits so that the adapter's two files, or a bank's vector, fit in this size.
         eval_dataset: Held-out data. An update that raises its loss by more than `gate_tolerance=` is not written.
@@ -136,7 +136,7 @@ class TrainOptions(ModelOptions, DataOptions, EncodingOptions):
     pooled_dataset: DatasetSource | None = None
     bank_dtype: Literal["float32", "float16", "bfloat16", "int8", "int4"] | None = None
     max_revisions: int | None = None
-    users_per_step: int = 1
+    users_per_step: int | None = None
     users_per_commit: int = 64
     max_bytes: int | None = None
     eval_dataset: DatasetSource | None = None

@@ -55,6 +55,7 @@ class UpdateSettings:
     teacher: Predictor | None = None
     rate_factor: float = 1.0  # of the derived learning rate
     checkpoint: Path | None = None
+    shared_work: object = None  # the result of the objective's `share_work`
     callbacks: Sequence[TrainerCallback] = ()
     before_training: Callable[[Objective], None] = lambda _: None
     after_training: Callable[[Objective], None] = lambda _: None
@@ -107,6 +108,11 @@ class Objective:
         self.metrics_before: Metrics = {}
         if start.vector is not None:
             set_adapter_vector(task.model, start.vector)
+
+    @classmethod
+    def share_work(cls, task: Task, new_start: Start, users: Iterable[tuple[Start, list[Row]]]) -> object:
+        """Compute in common batches what several users need from the same model. `users` is read on demand."""
+        return None
 
     def encode_training_rows(self, rows: Iterable[Row]) -> ExampleStore:
         return self.task.build_examples(rows, self.settings.source, self.log_level)

@@ -25,6 +25,10 @@ from ..tasks.generation import has_router_loss
 from .trainer import MAX_R_VALUE
 from .update import Objective, UpdateSettings
 
+# With padding. Each is about what one user with a batch of 8 takes at an ordinary length.
+_CPU_STEP_TOKENS = 2048
+_ACCELERATOR_STEP_TOKENS = 8192
+
 
 class UserBatch:
     """One row of `values` for each user: the adapter vector, then those tensors of its head that are trained.
@@ -156,6 +160,19 @@ def can_train_jointly(task: Task, settings: UpdateSettings) -> bool:
     )
 
 
+def fits_one_step(objectives: Sequence[Objective]) -> bool:
+    """Without `users_per_step`, small users share a step until it has enough tokens to keep the device busy."""
+    if (limit := objectives[0].options.users_per_step) is not None:
+        return len(objectives) <= limit
+    plans = [objective.plan_run(len(objective.examples)) for objective in objectives]
+    row_count = max(
+        min(x.train_batch_size * x.gradient_accumulation_steps, len(y.examples))
+        for x, y in zip(plans, objectives, strict=True)
+    )
+    token_count = len(objectives) * row_count * max(objective.examples.max_length for objective in objectives)
+    return token_count <= (_CPU_STEP_TOKENS if plans[0].device.type == "cpu" else _ACCELERATOR_STEP_TOKENS)
+
+
 def train_jointly(objectives: Mapping[str, Objective]) -> dict[str, AdapterVector]:
     """Return the trained vector of each user who did not diverge. It equals that of `update_adapter`, to rounding."""
     first = next(iter(objectives.values()))
@@ -171,24 +188,30 @@ def train_jointly(objectives: Mapping[str, Objective]) -> dict[str, AdapterVecto
     )
     optimizer.schedules = list(map(_compute_schedule, objectives.values()))
     task.model.train()
+    first_losses = recent_losses = None
     with first.settings.precision.activate():
         for batches in zip_longest(*map(_iter_batches, objectives.values())):
-            _accumulate_gradients(
-                task, optimizer, {row: batch for row, batch in enumerate(batches) if batch}, args.bf16
-            )
+            present = {row: batch for row, batch in enumerate(batches) if batch}
+            losses = _accumulate_gradients(task, optimizer, present, args.bf16)
             optimizer.step()
+            if first_losses is None or recent_losses is None:
+                first_losses = losses
+                recent_losses = losses.clone()
+            recent_losses[list(present)] = recent_losses[list(present)].lerp(losses, 0.2)
+    has_risen = cast(Tensor, recent_losses) > 2 * cast(Tensor, first_losses) + 2  # as in DivergenceGuard
+    users.failed_rows.update(has_risen.nonzero()[:, 0].tolist())
     vectors = {name: users.get_vector(name).cpu() for name, row in users.rows.items() if row not in users.failed_rows}
     return {name: vector for name, vector in vectors.items() if vector.abs().max() < MAX_R_VALUE}
 
 
 def _accumulate_gradients(
     task: Task, optimizer: UserBatchOptimizer, batches: dict[int, list[Example]], bf16: bool
-) -> None:
-    """`batches` maps a user's row in the optimizer to their examples, which are padded to one number."""
+) -> Tensor:
+    """Return each user's mean loss. `batches` maps a user's row in the optimizer to their examples."""
     size = max(map(len, batches.values()))
     examples = []
     for user_examples in batches.values():
-        filler = user_examples[0] | {"labels": [-100] * len(user_examples[0]["labels"])}
+        filler = user_examples[0] | {"labels": [-100] * len(user_examples[0]["labels"])}  # to an equal number of rows
         examples += user_examples + [filler] * (size - len(user_examples))
     task = replace(task, user_count=len(batches))
     batch = task.build_batch(examples)
@@ -196,9 +219,11 @@ def _accumulate_gradients(
     route = AdapterRoute(len(batches))
     task.model.base_model.adapter_source.add_matrices(route, range(len(batches)), values)
     with route.activate(), task.prepare_step(batch), torch.autocast(values.device.type, torch.bfloat16, enabled=bf16):
-        loss = task.compute_example_losses(task.model, batch).sum()
-    (gradients,) = torch.autograd.grad(loss, values)
-    optimizer.accumulate_gradients(list(batches), gradients, task.count_targets(batch).view(len(batches), -1).sum(1))
+        losses = task.compute_example_losses(task.model, batch).view(len(batches), -1).sum(1)
+    (gradients,) = torch.autograd.grad(losses.sum(), values)
+    counts = task.count_targets(batch).view(len(batches), -1).sum(1)
+    optimizer.accumulate_gradients(list(batches), gradients, counts)
+    return losses.detach() / counts
 
 
 def _count_steps(objective: Objective) -> int:

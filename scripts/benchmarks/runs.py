@@ -24,7 +24,7 @@ from peft_loraxs.tasks import create_task
 from peft_loraxs.tasks.base import EncodingOptions, Metrics, Task
 from peft_loraxs.tasks.classification import expand_targets
 from peft_loraxs.training import AdapterTrainer, head_fit
-from peft_loraxs.training.classifier import ClassLayer
+from peft_loraxs.training.features import ClassLayer
 
 TEXT_COLUMNS = ("text", "question", "sentence", "sentence1", "sentence2", "prompt")
 

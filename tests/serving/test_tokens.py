@@ -14,7 +14,7 @@ from peft_loraxs import AdapterBank
 from peft_loraxs.inference.predictor import Predictor
 from peft_loraxs.serving.detokenizer import Detokenizer, Vocabulary, create_grammar_tokenizer
 from peft_loraxs.serving.engines import NonFiniteOutputError, Sampling, SequenceRequest, ServedAdapter
-from peft_loraxs.serving.engines.sampling import SamplerState, sample_tokens
+from peft_loraxs.serving.engines.sampling import SamplerState, adjust_logits, sample_tokens
 from peft_loraxs.serving.engines.transformers_engine import TransformersEngine
 
 from ..helpers import DEVICE, build_config, load_base
@@ -85,7 +85,7 @@ def test_penalties_equal_those_of_transformers_and_of_openais_formula(seed):
     expected = hf.RepetitionPenaltyLogitsProcessor(1.7)(torch.tensor([prompt + generated]), logits[None].clone())[0]
     counts = torch.bincount(torch.tensor(generated), minlength=16)
     expected += 0.3 * counts - 0.6 * (counts > 0) + 2.0 * (torch.arange(16) == 3)
-    state.adjust_logits(actual := logits.to(DEVICE))
+    adjust_logits((actual := logits.to(DEVICE))[None], [state])
     torch.testing.assert_close(actual.cpu(), expected)
 
 

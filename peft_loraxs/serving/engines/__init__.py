@@ -1,6 +1,6 @@
 """What the HTTP layer asks of an engine."""
 
-from collections.abc import AsyncGenerator, Sequence
+from collections.abc import AsyncGenerator, Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
@@ -59,6 +59,7 @@ class SequenceRequest:
     top_logprobs: int | None = None  # None for no log-probabilities
     scores_prompt: bool = False
     grammar: str | None = None  # in llguidance's Lark syntax
+    user: Hashable = None  # users take turns
 
 
 class Token(NamedTuple):

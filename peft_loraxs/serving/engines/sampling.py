@@ -3,6 +3,7 @@
 import random
 from collections import Counter
 from collections.abc import Sequence
+from itertools import islice
 
 import llguidance
 import torch
@@ -30,23 +31,13 @@ class SamplerState:
             x in self.request.stop_token_ids for x in self.tokens[-1:]
         )
 
-    def adjust_logits(self, logits: Tensor) -> None:
+    def get_logit_changes(self) -> dict[int, float]:
         settings = self.settings
-        if settings.repetition_penalty != 1:
-            seen = list({*self.request.prompt, *self.tokens})
-            values = logits[seen]
-            logits[seen] = torch.where(
-                values > 0, values / settings.repetition_penalty, values * settings.repetition_penalty
-            )
         changes = dict(settings.logit_bias)
         if settings.presence_penalty or settings.frequency_penalty:
             for token, count in Counter(self.tokens).items():
                 changes[token] = changes.get(token, 0) - settings.presence_penalty - settings.frequency_penalty * count
-        if changes:
-            logits[list(changes)] += logits.new_tensor(list(changes.values()))
-        if self.matcher is not None:
-            is_allowed = torch.frombuffer(bytearray(self.matcher.compute_logit_bias()), dtype=torch.uint8) > 0
-            logits.masked_fill_(~is_allowed[: len(logits)].to(logits.device), -torch.inf)
+        return changes
 
     def accept_token(self, token: int) -> None:
         self.tokens.append(token)
@@ -54,14 +45,40 @@ class SamplerState:
             raise GrammarError
 
 
+def adjust_logits(logits: Tensor, states: Sequence[SamplerState]) -> None:
+    """Apply each row's penalties, bias and grammar. Each of those takes one copy to the device for all rows."""
+    if seen := [
+        (row, token, state.settings.repetition_penalty)
+        for row, state in enumerate(states)
+        if state.settings.repetition_penalty != 1
+        for token in {*state.request.prompt, *state.tokens}
+    ]:
+        index, penalties = _upload_entries(seen, logits)
+        values = logits[index]
+        logits[index] = torch.where(values > 0, values / penalties, values * penalties)
+    if changes := [(row, *item) for row, state in enumerate(states) for item in state.get_logit_changes().items()]:
+        index, values = _upload_entries(changes, logits)
+        logits[index] += values
+    if masks := {
+        row: x.matcher.compute_logit_bias()[: logits.shape[1]] for row, x in enumerate(states) if x.matcher is not None
+    }:
+        is_allowed = torch.frombuffer(bytearray().join(masks.values()), dtype=torch.uint8).view(len(masks), -1) > 0
+        logits[list(masks)] = logits[list(masks)].masked_fill_(~is_allowed.to(logits.device), -torch.inf)
+
+
+def _upload_entries(entries: Sequence[tuple[int, int, float]], logits: Tensor) -> tuple[tuple[Tensor, ...], Tensor]:
+    """Each entry has a row, a token and a value. Return their index into `logits`, and the values."""
+    rows, tokens, values = zip(*entries, strict=True)
+    return torch.tensor([rows, tokens], device=logits.device).unbind(), logits.new_tensor(values)
+
+
 def sample_tokens(logits: Tensor, states: Sequence[SamplerState]) -> list[Token | None]:
     """Return each row's token, or None if its logits are not finite. `logits` may be overwritten."""
     logits = logits.float()
     is_finite = logits.amax(1).isfinite().tolist()
     scored = [row for row, state in enumerate(states) if state.request.top_logprobs is not None and is_finite[row]]
-    raw_logits = dict(zip(scored, logits[scored], strict=True))
-    for row, state in enumerate(states):
-        state.adjust_logits(logits[row])
+    raw_logits = logits[scored]
+    adjust_logits(logits, states)
     sampled = [
         row for row, state in enumerate(states) if state.settings.temperature >= _MIN_TEMPERATURE and is_finite[row]
     ]
@@ -71,8 +88,11 @@ def sample_tokens(logits: Tensor, states: Sequence[SamplerState]) -> list[Token 
         for row, token in zip(sampled, _draw_tokens(rows, [states[row] for row in sampled]), strict=True):
             token_ids[row] = token
     tokens: list[Token | None] = [Token(token) if is_finite[row] else None for row, token in enumerate(token_ids)]
-    for row, values in raw_logits.items():
-        (tokens[row],) = score_tokens(values[None], token_ids[row : row + 1], states[row].request.top_logprobs or 0)
+    if scored:
+        counts = [states[row].request.top_logprobs or 0 for row in scored]
+        results = score_tokens(raw_logits, [token_ids[row] for row in scored], max(counts))
+        for row, count, result in zip(scored, counts, results, strict=True):
+            tokens[row] = result._replace(top_logprobs=dict(islice((result.top_logprobs or {}).items(), count)))
     return tokens
 
 

@@ -5,7 +5,7 @@ import logging
 import queue
 import threading
 import time
-from collections.abc import AsyncGenerator, Callable, Iterator, Sequence
+from collections.abc import AsyncGenerator, Callable, Hashable, Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import contextmanager, nullcontext
 from functools import cached_property
@@ -13,9 +13,12 @@ from typing import cast
 
 import llguidance
 import torch
+from accelerate.utils import get_max_memory
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from transformers import LogitsProcessorList, StoppingCriteriaList
 
+from ...checkpoint.vectors import AdapterVector
 from ...compat.patches import AttentionLayout, supports_attention_layout, use_attention_layout
 from ...inference.predictor import Predictor
 from ...layers import LoraXSLayer, get_adapted_layers
@@ -27,6 +30,7 @@ from ..detokenizer import create_grammar_tokenizer
 from . import EngineOutput, GrammarError, NonFiniteOutputError, SequenceRequest, Token, find_unsupported_settings
 from .kv_cache import KVCache, PrefillLayout, PromptChunk
 from .sampling import SamplerState, sample_tokens, score_tokens
+from .scheduling import Scheduler
 
 logger = logging.getLogger(__name__)
 
@@ -36,10 +40,23 @@ _ACCELERATOR_CHUNK_TOKENS = 1024
 _CHUNKS_PER_PASS = 4
 _LONG_PROMPT_SHARE = 0.2  # of the time spent on requests with short prompts, while there are any
 _GATHERING_SECONDS = 0.003
+_CACHE_SHARE = 0.5  # of the free memory
+# Not cuDNN's, which compiles a kernel for each shape. The width changes with every token.
+_ATTENTION_KERNELS = [
+    SDPBackend.FLASH_ATTENTION,
+    SDPBackend.EFFICIENT_ATTENTION,
+    SDPBackend.MATH,
+    SDPBackend.OVERRIDEABLE,
+]
 
 
 class _Sequence(SamplerState):
     report: Callable[[EngineOutput | Exception], object]
+    user: Hashable
+    arrival_time: float
+    adapter: str | AdapterVector  # on the model's device, once it is admitted
+    required_bytes = 0
+    is_admitted = False
     is_done = False  # also set when the client disconnects
     buffer: Tensor | None = None  # the prompt's keys and values, until it is read
     prompt_position = 0
@@ -56,7 +73,7 @@ class _Sequence(SamplerState):
 
 
 class TransformersEngine:
-    def __init__(self, predictor: Predictor) -> None:
+    def __init__(self, predictor: Predictor, kv_cache_bytes: int | None = None) -> None:
         self.predictor = predictor
         self.root = predictor.task.root
         self.context_length = predictor.task.context_length
@@ -73,6 +90,7 @@ class TransformersEngine:
         self._running: list[_Sequence] = []
         self._decode_state: tuple[list[_Sequence], AdapterRoute, dict] | None = None
         self._long_prompt_credit = 0.0  # seconds
+        self._scheduler = Scheduler(kv_cache_bytes or int(_CACHE_SHARE * _measure_free_memory(self.root.device)))
         self._startup = Future[None]()
         self._thread = threading.Thread(target=self._run_loop, daemon=True)
 
@@ -95,6 +113,9 @@ class TransformersEngine:
             request, await asyncio.to_thread(self._create_matcher, request.grammar) if request.grammar else None
         )
         sequence.report = lambda output: loop.call_soon_threadsafe(outputs.put_nowait, output)
+        sequence.user = request.user
+        sequence.arrival_time = time.monotonic()
+        sequence.adapter = request.adapter.get_name_or_vector()
         self._arrivals.put(sequence)
         try:
             for _ in range(request.max_tokens):
@@ -120,9 +141,9 @@ class TransformersEngine:
 
     @torch.inference_mode()
     def _run_loop(self) -> None:
-        with use_attention_layout(self.root) if self.is_continuous else nullcontext():
+        with use_attention_layout(self.root) if self.is_continuous else nullcontext(), sdpa_kernel(_ATTENTION_KERNELS):
             try:
-                cache = KVCache(self.root) if self.is_continuous else None  # runs the model once
+                cache = self._create_cache() if self.is_continuous else None
             except Exception as error:
                 self._startup.set_exception(error)
                 return
@@ -131,8 +152,19 @@ class TransformersEngine:
                 if cache is not None:
                     self._run_step(cache)
                 elif self._waiting:
-                    with _fail_sequences_on_error(self._waiting[:1]):
-                        self._generate_alone(self._waiting.pop(0))
+                    sequence = self._scheduler.sort_by_turn(self._waiting)[0]
+                    self._scheduler.record_turn([sequence], self._waiting)
+                    self._waiting.remove(sequence)
+                    with _fail_sequences_on_error([sequence]):
+                        self._generate_alone(sequence)
+
+    def _create_cache(self) -> KVCache:
+        """A request that could never fit in the budget is then too long for `context_length`."""
+        cache = KVCache(self.root)
+        self.context_length = min(self.context_length, cache.count_fitting_tokens(self._scheduler.budget_bytes))
+        if self.context_length < 2:
+            raise ValueError(f"`kv_cache_bytes=` must be at least {cache.estimate_bytes(3):,} for this model.")
+        return cache
 
     def _receive_arrivals(self) -> bool:
         """When idle, wait for a request, and briefly for those that come with it. Return False to stop."""
@@ -147,14 +179,18 @@ class TransformersEngine:
     def _run_step(self, cache: KVCache) -> None:
         """Read short prompts at once. Long ones get a limited share of the time while requests with short ones run."""
         start = time.perf_counter()
-        if short := [x for x in self._waiting if self._is_short(x)]:
+        for sequence in self._waiting:
+            sequence.required_bytes = cache.estimate_bytes(len(sequence.request.prompt) + sequence.request.max_tokens)
+        self._scheduler.admit_sequences(self._waiting, self._running)
+        admitted = self._scheduler.sort_by_turn([x for x in self._waiting if x.is_admitted])
+        if short := [x for x in admitted if self._is_short(x)]:
             self._prefill_chunks(cache, short)
         self._decode_tokens(cache)
-        has_short = any(map(self._is_short, self._running + self._waiting))
+        has_short = any(self._is_short(x) and x.is_admitted for x in self._running + self._waiting)
         self._long_prompt_credit = (
             min(0, self._long_prompt_credit + _LONG_PROMPT_SHARE * (time.perf_counter() - start)) if has_short else 0
         )
-        if (long := [x for x in self._waiting if not self._is_short(x)]) and self._long_prompt_credit >= 0:
+        if (long := [x for x in admitted if not self._is_short(x)]) and self._long_prompt_credit >= 0:
             start = time.perf_counter()
             self._prefill_chunks(cache, long[:1] if has_short else long)
             self._long_prompt_credit -= time.perf_counter() - start
@@ -163,7 +199,10 @@ class TransformersEngine:
         return len(sequence.request.prompt) <= self._chunk_tokens
 
     def _prefill_chunks(self, cache: KVCache, candidates: list[_Sequence]) -> None:
-        """Run the next chunk of the oldest prompt, and those of others that fit beside it with little padding."""
+        """Run the next chunk of the first prompt, and those of others that fit beside it with little padding.
+
+        One user has at most a chunk's tokens in a pass, so that nobody else waits for more.
+        """
 
         def count_tokens(sequence: _Sequence) -> int:
             return min(self._chunk_tokens, len(sequence.request.prompt) - sequence.prompt_position)
@@ -174,9 +213,12 @@ class TransformersEngine:
             new_width = max(width, count_tokens(sequence))
             size = new_width * (len(batch) + 1)
             used = sum(map(count_tokens, (*batch, sequence)))
-            if size <= min(_CHUNKS_PER_PASS * self._chunk_tokens, used + self._chunk_tokens // 2):
+            own = sum(count_tokens(x) for x in (*batch, sequence) if x.user == sequence.user)
+            fits_pass = size <= min(_CHUNKS_PER_PASS * self._chunk_tokens, used + self._chunk_tokens // 2)
+            if fits_pass and own <= self._chunk_tokens:
                 batch = [*batch, sequence]
                 width = new_width
+        self._scheduler.record_turn(batch, self._waiting + self._running)
         with _fail_sequences_on_error(batch):
             chunks = []
             token_ids = []
@@ -184,6 +226,8 @@ class TransformersEngine:
             for sequence in batch:
                 prompt = sequence.request.prompt
                 start = sequence.prompt_position
+                if isinstance(sequence.adapter, AdapterVector):
+                    sequence.adapter = cast(AdapterVector, sequence.adapter.to(self.root.device))
                 sequence.buffer = cache.allocate_buffer(len(prompt)) if sequence.buffer is None else sequence.buffer
                 sequence.prompt_position = stop = start + count_tokens(sequence)
                 chunks.append(PromptChunk(sequence.buffer, start, stop))
@@ -210,27 +254,33 @@ class TransformersEngine:
             self._emit_tokens([batch[row] for row in rows], logits[rows, -1])
 
     def _decode_tokens(self, cache: KVCache) -> None:
-        for sequence in [sequence for sequence in self._running if sequence.is_done]:
-            cache.remove_sequence(sequence)
-            self._running.remove(sequence)
-        if not self._running:
-            self._decode_state = None
-            return
-        with _fail_sequences_on_error(self._running):
-            keys, positions, layout = cache.prepare_decoding()
-            batch = cast(list[_Sequence], keys)
+        """After an error, such as a lack of memory, only the longest sequence fails. The others try again."""
+        finished = [sequence for sequence in self._running if sequence.is_done]
+        unfinished = [sequence for sequence in self._running if sequence not in finished]
+        longest = sorted(unfinished, key=lambda x: len(x.request.prompt) + len(x.tokens))[-1:]
+        with _fail_sequences_on_error(longest):
+            cache.remove_sequences(finished)
+            self._running = unfinished
+            if not self._running:
+                self._decode_state = None
+                return
+            positions, layout = cache.prepare_decoding()
+            batch = cast(list[_Sequence], list(positions))
             if self._decode_state is None or self._decode_state[0] != batch:
                 self._decode_state = batch, self._build_route(batch), {}
             with set_call_state(route=self._decode_state[1], prepared=self._decode_state[2]):
-                logits = self._run_model([x.tokens[-1:] for x in batch], [[x] for x in positions], layout, 1)
-            self._emit_tokens(batch, logits[:, -1])
+                logits = self._run_model([x.tokens[-1:] for x in batch], [[x] for x in positions.values()], layout, 1)
+            tokens = sample_tokens(logits[:, -1], batch)
+            cache.finish_decoding()
+            for sequence, token in zip(batch, tokens, strict=True):
+                sequence.emit_token(token)
 
     def _emit_tokens(self, batch: list[_Sequence], logits: Tensor) -> None:
         for sequence, token in zip(batch, sample_tokens(logits, batch) if batch else (), strict=True):
             sequence.emit_token(token)
 
     def _build_route(self, batch: list[_Sequence]) -> AdapterRoute:
-        adapters = [sequence.request.adapter.get_name_or_vector() for sequence in batch]
+        adapters = [sequence.adapter for sequence in batch]
         plan = Plan(self.root, adapters, self.predictor.model.base_model.adapter_source, self._layers)
         return plan.build_route(adapters[:1] if len(set(adapters)) == 1 else adapters)
 
@@ -275,6 +325,11 @@ class TransformersEngine:
             )
         if not sequence.is_done:
             raise RuntimeError("The model's own generation config ended the completion early.")
+
+
+def _measure_free_memory(device: torch.device) -> int:
+    memory = get_max_memory()
+    return int(memory.get(device.index or 0, memory["cpu"]) if device.type != "cpu" else memory["cpu"])
 
 
 @contextmanager
