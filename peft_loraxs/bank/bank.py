@@ -345,7 +345,10 @@ class AdapterBank(MutableMapping[str, AdapterVector]):
         return count
 
     def check_key(self, key: str) -> keys.KeyAccess:
-        return self.store.run_read(lambda snapshot: keys.check_key(snapshot, key), is_single_query=True)
+        return self.check_keys([key])[key]
+
+    def check_keys(self, api_keys: Collection[str]) -> dict[str, keys.KeyAccess]:
+        return self.store.run_read(lambda snapshot: keys.check_keys(snapshot, api_keys), is_single_query=True)
 
     # The state of `train_bank`
 

@@ -82,14 +82,16 @@ def revoke_keys_of(transaction: Transaction, names: Collection[bytes]) -> None:
     transaction.writer.delete_records("key_owners", names)
 
 
-def check_key(snapshot: Snapshot, key: str) -> KeyAccess:
-    lookup: Key = ("keys", match[1].encode() if (match := _KEY_PATTERN.fullmatch(key)) else b"")
-    records = snapshot.read_records([SETTINGS_KEY, lookup])
-    fields = json.loads(records[lookup].data) if lookup in records else None
+def check_keys(snapshot: Snapshot, keys: Collection[str]) -> dict[str, KeyAccess]:
+    key_ids = {key: match[1] for key in keys if (match := _KEY_PATTERN.fullmatch(key))}
+    records = snapshot.read_records([SETTINGS_KEY, *(("keys", key_id.encode()) for key_id in key_ids.values())])
     is_required = snapshot.read_settings(records).requires_key
-    if fields is None or not hmac.compare_digest(fields["sha256"], _hash_key(key)):
-        return KeyAccess(is_required, None)
-    return KeyAccess(is_required, fields["name"], lookup[1].decode(), fields.get("can_train", False))
+    results = dict.fromkeys(keys, KeyAccess(is_required, None))
+    for key, key_id in key_ids.items():
+        record = records.get(("keys", key_id.encode()))
+        if record is not None and hmac.compare_digest((fields := json.loads(record.data))["sha256"], _hash_key(key)):
+            results[key] = KeyAccess(is_required, fields["name"], key_id, fields.get("can_train", False))
+    return results
 
 
 def _read_key_ids(snapshot: Snapshot, names: Collection[bytes]) -> list[bytes]:

@@ -12,7 +12,7 @@ from typing import NamedTuple, cast
 from ..bank import AdapterBank
 from ..bank.bank import check_name
 from ..bank.job_records import File, Job, JobRecords, Totals, User
-from ..bank.keys import KeyAccess, check_key
+from ..bank.keys import KeyAccess, check_keys
 from ..bank.records import Snapshot
 from ..bank.revisions import read_revision_numbers
 from ..data.rows import hash_values
@@ -170,7 +170,7 @@ class JobQueue:
         """In each transaction, since the name may have been deleted and given to another user meanwhile."""
         if self.key is None:
             return KeyAccess(is_key_required=True, name=None)
-        if not (caller := check_key(snapshot, self.key)).can_train:
+        if not (caller := check_keys(snapshot, [self.key])[self.key]).can_train:
             raise AccessError("This key may not train. `loraxs bank key create --can_train` makes one that may.")
         return caller
 

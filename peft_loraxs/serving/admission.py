@@ -1,35 +1,23 @@
 """What every request passes before its route: the key, the `Host` check, the limits, its adapter, and the metrics."""
 
 import asyncio
-import hmac
 import ipaddress
 import json
-import logging
 import os
 import time
-from collections.abc import AsyncGenerator, Callable, Collection, Hashable, Mapping
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from collections.abc import AsyncGenerator, Collection, Hashable
 from dataclasses import dataclass, field
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal
 
-from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from ..bank import AdapterBank, BankError
-from ..bank.job_records import Totals
-from ..bank.records import MAX_NAME_BYTES
-from ..checkpoint.vectors import AdapterVector
 from ..inference.loading import AdapterSource, ModelOptions
-from ..jobs.queue import read_totals
+from .catalog import Caller, Catalog
 from .engines import ServedAdapter
 from .fairness import FairSlots
 from .schemas import RequestError
 
-logger = logging.getLogger(__name__)
-_BANK_TIMEOUT_SECONDS = 10
-_BANK_THREADS = 8
 _BODY_TIMEOUT_SECONDS = 30
 
 
@@ -64,117 +52,6 @@ class ServeOptions(ModelOptions):
     max_request_bytes: int = 1 << 20
     training_workers: int | None = None
     max_job_seconds: float = 3600
-
-
-class ServerMetrics:
-    def __init__(self) -> None:
-        self.registry = registry = CollectorRegistry()
-        self.requests = Counter(
-            "loraxs_requests", "Requests by route and HTTP status.", ["route", "status"], registry=registry
-        )
-        self.errors = Counter("loraxs_errors", "Failed requests, streams included.", ["status"], registry=registry)
-        self.tokens = Counter("loraxs_tokens", "Prompt and completion tokens.", ["kind"], registry=registry)
-        self.admitted = Gauge("loraxs_admitted_requests", "Requests that are running or waiting.", registry=registry)
-        self.queued = Gauge(
-            "loraxs_queued_sequences", "Sequences that wait for a slot in the batch.", registry=registry
-        )
-        self.first_token = Histogram(
-            "loraxs_time_to_first_token_seconds", "From a request's arrival.", registry=registry
-        )
-        self.bank_reads = Histogram("loraxs_bank_read_seconds", "Reads of the bank.", registry=registry)
-        self.bank_errors = Counter("loraxs_bank_errors", "Reads of the bank that failed.", registry=registry)
-        self.queued_jobs = Gauge("loraxs_queued_jobs", "The bank's waiting and running jobs.", registry=registry)
-        self.failed_jobs = Gauge("loraxs_failed_jobs", "The bank's jobs that have failed.", registry=registry)
-
-
-class Caller(NamedTuple):
-    has_key: bool
-    name: str | None = None  # the one name that a customer's key opens. None opens everything.
-    key: str = ""  # a customer's
-    can_train: bool = False
-
-
-@dataclass
-class Catalog:
-    base_name: str
-    bank: AdapterBank | None = None
-    adapters: Mapping[str, AdapterVector] = field(default_factory=dict)  # one adapter under its names, without a bank
-    api_key: str | None = None
-    is_key_required: bool = False  # whatever the bank says
-    metrics: ServerMetrics = field(default_factory=ServerMetrics)
-
-    def __post_init__(self) -> None:
-        self._executor = ThreadPoolExecutor(_BANK_THREADS)  # so that a slow query delays nothing else
-
-    async def authenticate_caller(self, key: str) -> Caller:
-        if self.api_key and hmac.compare_digest(key.encode("latin-1"), self.api_key.encode()):
-            return Caller(has_key=True)
-        is_required = self.is_key_required or bool(self.api_key)
-        if self.bank is not None:
-            access = await self._read_bank(lambda bank: bank.check_key(key))
-            if access.name is not None:
-                return Caller(True, access.name, key, access.can_train)
-            is_required |= access.is_key_required
-        if is_required:
-            raise RequestError(401, "The API key is missing or wrong.")
-        return Caller(has_key=False)
-
-    def list_names(self, caller: Caller) -> list[str]:
-        """A bank's names are never listed, except a customer's own."""
-        return [caller.name] if caller.name is not None else [self.base_name, *list(self.adapters)[:1]]
-
-    async def find_adapter(self, caller: Caller, name: str, revision: int | None = None) -> ServedAdapter:
-        """Return the adapter as the bank has it at this moment. A forbidden name looks like an unknown one."""
-        if caller.name in (None, name) and len(name.encode(errors="surrogatepass")) <= MAX_NAME_BYTES:
-            if self.bank is not None and (
-                adapter := await self._read_bank(lambda bank: _read_entry(bank, caller, name, revision))
-            ):
-                return adapter
-            if caller.name is None and revision is None and name in (self.base_name, *self.adapters):
-                return ServedAdapter(name, self.adapters.get(name), None)
-        suffix = "" if revision is None else f" in revision {revision}"
-        raise RequestError(404, f"The model does not exist{suffix}.", "model_not_found")
-
-    async def check_bank(self) -> None:
-        if self.bank is not None:
-            await self._read_bank(lambda bank: bank.settings)
-
-    async def update_job_metrics(self) -> None:
-        """The other metrics matter most while the bank is down, so a failure keeps the earlier values."""
-        with suppress(RequestError):
-            totals = Totals() if self.bank is None else await self._read_bank(read_totals)
-            self.metrics.queued_jobs.set(totals.unfinished)
-            self.metrics.failed_jobs.set(totals.failed)
-
-    def report_bank_error(self, error: Exception) -> RequestError:
-        self.metrics.bank_errors.inc()
-        logger.error(str(error) or "A read of the bank timed out.")  # it names a path, which is not for the client
-        return RequestError(503, "The bank of adapters cannot be used.")
-
-    async def _read_bank[Result](self, job: Callable[[AdapterBank], Result]) -> Result:
-        assert self.bank is not None
-        try:
-            with self.metrics.bank_reads.time():
-                async with asyncio.timeout(_BANK_TIMEOUT_SECONDS):
-                    return await asyncio.get_running_loop().run_in_executor(self._executor, job, self.bank)
-        except (BankError, TimeoutError) as error:
-            raise self.report_bank_error(error) from None
-
-
-def _read_entry(bank: AdapterBank, caller: Caller, name: str, revision: int | None) -> ServedAdapter | None:
-    try:
-        if revision is None:
-            vectors, revisions = bank.get_versioned([name])
-            adapter = ServedAdapter(name, vectors[name], revisions[name])
-        else:
-            adapter = ServedAdapter(name, bank.get_revision(name, revision), revision)
-    except BankError:
-        raise
-    except KeyError, ValueError:
-        return None
-    # After the read: since the request's headers arrived, the name may have been deleted and given to another user.
-    is_revoked = caller.name is not None and bank.check_key(caller.key).name != name
-    return None if is_revoked else adapter
 
 
 @dataclass

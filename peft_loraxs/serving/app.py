@@ -33,7 +33,8 @@ from ..tasks import TASKS
 from ..tasks.base import EncodingOptions
 from ..tasks.generation import GenerationTask
 from . import schemas
-from .admission import AdmissionMiddleware, Catalog, RequestContext, ServeOptions, is_loopback
+from .admission import AdmissionMiddleware, RequestContext, ServeOptions, is_loopback
+from .catalog import Catalog
 from .completions import create_completion
 from .encoders import EncoderService
 from .engines import Engine

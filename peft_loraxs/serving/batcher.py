@@ -1,6 +1,7 @@
 """Runs the texts of concurrent requests to an encoder in common batches, in which users take turns."""
 
 import asyncio
+import time
 from collections import deque
 from collections.abc import Hashable, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -16,6 +17,8 @@ from ..tasks.base import PredictionOptions
 _CPU_USER_TOKENS = 512
 _ACCELERATOR_USER_TOKENS = 8192
 _USERS_PER_FULL_PASS = 2
+_MAX_GATHERING_SECONDS = 0.08
+_GATHERING_SECONDS_PER_REQUEST = 0.0007
 
 
 @dataclass
@@ -37,6 +40,7 @@ class FairBatcher:
         self.predictor = predictor
         self._user_tokens = _CPU_USER_TOKENS if predictor.task.root.device.type == "cpu" else _ACCELERATOR_USER_TOKENS
         self._queues: dict[Hashable, deque[_Item]] = {}  # the user who is next comes first
+        self._quiet_seconds = 0.0
         self._executor = ThreadPoolExecutor(1)
         self._worker: asyncio.Task[None] | None = None
 
@@ -53,10 +57,15 @@ class FairBatcher:
         return request.results
 
     async def _run_passes(self) -> None:
-        while batch := self._take_batch():
+        while self._queues:
+            await self._gather_arrivals()
+            if not (batch := self._take_batch()):
+                continue
             arguments = [item.example for item in batch], [item.request.adapter for item in batch], PredictionOptions()
             work = asyncio.wrap_future(self._executor.submit(self.predictor.predict_examples, *arguments))
             await asyncio.wait([work])
+            # The clients of this pass take about this long to send their next requests.
+            self._quiet_seconds = _GATHERING_SECONDS_PER_REQUEST * (len({id(item.request) for item in batch}) - 1)
             for row, (request, position, _) in enumerate(batch):
                 if request.future.done():
                     continue
@@ -67,6 +76,14 @@ class FairBatcher:
                 request.remaining -= 1
                 if not request.remaining:
                     request.future.set_result(None)
+
+    async def _gather_arrivals(self) -> None:
+        """Wait while requests keep arriving. A larger pass is more efficient, and they would compete for the GIL."""
+        deadline = time.monotonic() + _MAX_GATHERING_SECONDS
+        count = 0
+        while count < self.count_waiting() < self.predictor.batch_size and time.monotonic() < deadline:
+            count = self.count_waiting()
+            await asyncio.sleep(self._quiet_seconds)
 
     def _take_batch(self) -> list[_Item]:
         batch: list[_Item] = []

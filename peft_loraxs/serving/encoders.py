@@ -18,8 +18,9 @@ from ..data.rows import Example, Row
 from ..inference.predictor import Predictor, build_text_rows
 from ..tasks.base import PredictionOptions, Task
 from ..tasks.reranking import RerankingTask, rank_results
-from .admission import RequestContext, ServerMetrics
+from .admission import RequestContext
 from .batcher import FairBatcher
+from .catalog import ServerMetrics
 from .completions import describe_adapter
 from .engines import NonFiniteOutputError
 from .fairness import FairExecutor

@@ -19,7 +19,8 @@ from ..bank.maintenance import describe_entry
 from ..jobs import AccessError, JobQueue, LimitError, NotFoundError
 from ..jobs.queue import DEFAULT_FILE_SECONDS, MAX_FILE_BYTES, Delivery
 from ..training import merge_classes, remove_class, rename_class
-from .admission import Catalog, read_body, read_json
+from .admission import read_body, read_json
+from .catalog import Catalog
 from .fairness import FairSlots
 from .job_schemas import EntryRequest, JobRequest
 from .schemas import Json, RequestError

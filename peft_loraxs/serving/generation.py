@@ -11,7 +11,8 @@ from typing import Any
 
 from ..data.conversations import parse_messages, parse_tools
 from ..tasks.generation import GenerationTask
-from .admission import RequestContext, ServerMetrics
+from .admission import RequestContext
+from .catalog import ServerMetrics
 from .detokenizer import Detokenizer, Vocabulary
 from .engines import Engine, Sampling, SequenceRequest, Token
 from .fairness import FairExecutor, FairSlots

@@ -53,7 +53,6 @@ def measure_chat(options: argparse.Namespace, directory: Path) -> None:
         trainer = trl.SFTTrainer(base, config, train_dataset=data, processing_class=tokenizer, peft_config=lora)
         trainer.train()
         trainer.model.unload()
-        del base.peft_config
 
     peer_seconds = statistics.mean(time_job(lambda customer=customer: train_peer(customer))[1] for customer in range(3))
     report_result(None, seconds_each=seconds / options.customers, trl_seconds_each=peer_seconds, peak_mb=peak_mb)
@@ -103,7 +102,7 @@ def measure_encoders(options: argparse.Namespace, directory: Path) -> None:
                     encoder.encode(texts[i : i + 32]) for i in range(0, len(texts), 32)
                 ],
             }
-            report_result(None, path=path, texts=len(texts), seconds=compare_jobs(jobs, 3))
+            report_result(None, route=path, texts=len(texts), seconds=compare_jobs(jobs, 3))
 
 
 def time_small_requests(port: int, path: str, heavy: list[Record], small: Record) -> Record:
