@@ -12,8 +12,10 @@ from sentence_transformers import SentenceTransformer
 
 from peft_loraxs import AdapterBank, export_lora, get_adapter_vector
 from peft_loraxs.inference import Predictor, evaluate_adapter
+from peft_loraxs.tasks.classification import compute_row_losses
 from peft_loraxs.training import train_adapter, train_bank
 from peft_loraxs.training.head_fit import fit_head
+from peft_loraxs.training.linear_solver import solve_linear_model
 
 from ..helpers import NO_DROPOUT, TEXT, build_tokenizer, compute_error, save_base, save_sentence_encoder
 from ..serving.servers import open_client
@@ -45,6 +47,17 @@ def test_the_head_fit_reaches_the_optimum_of_ridge_regression():
     penalty = 0.25 * centred.square().sum(1).mean()
     expected = torch.linalg.solve(centred.T @ centred + penalty * torch.eye(6), centred.T @ targets)
     assert compute_error(head.weight, expected.T) < 0.01
+
+
+@pytest.mark.parametrize("problem_type", ["single_label_classification", "multi_label_classification"])
+@pytest.mark.parametrize("row_count", [12, 200])
+def test_the_solver_ends_where_autograd_finds_no_gradient(problem_type, row_count):
+    inputs, start, penalties = torch.randn(row_count, 30), torch.randn(row_count, 4), 0.1 + torch.rand(30)
+    targets, weights = torch.randn(row_count, 4).softmax(1), torch.rand(row_count)
+    solution = solve_linear_model(inputs, penalties, start, targets, weights[None], problem_type)[0].requires_grad_()
+    losses = compute_row_losses(start + inputs @ solution.T, targets, problem_type)
+    loss = (1 if "single" in problem_type else 4) * losses @ weights + (penalties * solution**2).sum() / 2
+    assert torch.autograd.grad(loss, solution)[0].abs().max() < 5e-3
 
 
 def test_r_starts_from_a_head_that_has_not_fitted_noise(tmp_path, encoder):

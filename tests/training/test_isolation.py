@@ -3,7 +3,7 @@
 import random
 import string
 import tempfile
-from unittest.mock import patch
+from unittest.mock import Mock, patch
 
 import pytest
 import torch
@@ -58,11 +58,37 @@ def test_joint_training_gives_the_entries_of_training_one_user_at_a_time(tmp_pat
         "label_smoothing_factor": 0.1 * (kind == "gpt2"),
         "gradient_accumulation_steps": 2,
     }
-    train_bank(base, rows, tmp_path / "alone", "user", **options)
+    train_bank(base, rows, tmp_path / "alone", "user", users_per_step=1, **options)
     with patch.object(hf.Trainer, "train", side_effect=AssertionError):
-        train_bank(base, rows, tmp_path / "joint", "user", users_per_step=3, **options)
+        train_bank(base, rows, tmp_path / "joint", "user", **options)
     for name, expected in AdapterBank.open(tmp_path / "alone").items():
         assert compute_error(AdapterBank.open(tmp_path / "joint")[name], expected) < 0.02
+
+
+@pytest.mark.parametrize("cause", ["long rows", "no memory"])
+def test_users_who_do_not_fit_one_step_train_alone(tmp_path, llama_dir, monkeypatch, cause):
+    rows = build_rows("completion", "ann", 3) + build_rows("completion", "mia", 3)
+    train_bank(llama_dir, rows, tmp_path / "expected", "user", users_per_step=1, **OPTIONS)
+    error = torch.OutOfMemoryError if cause == "no memory" else AssertionError
+    monkeypatch.setattr("peft_loraxs.training.multi_user.train_jointly", Mock(side_effect=error))
+    for name in ("_CPU_STEP_TOKENS", "_ACCELERATOR_STEP_TOKENS") if cause == "long rows" else ():
+        monkeypatch.setattr(f"peft_loraxs.training.user_batch.{name}", 10)
+    train_bank(llama_dir, rows, tmp_path / "actual", "user", **OPTIONS)
+    for name, expected in AdapterBank.open(tmp_path / "expected").items():
+        assert torch.equal(AdapterBank.open(tmp_path / "actual")[name], expected)
+
+
+def test_shared_features_serve_only_the_entries_that_have_the_same_r(tmp_path):
+    rows = [{"user": name, "text": f"{x * 3}{name}", "label": x} for name in ("ann", "bob") for x in "abab"]
+    train_bank(save_base("bert", tmp_path / "base"), rows, tmp_path / "shared", "user")
+    train_bank(None, rows[:4], tmp_path / "shared", "user", max_steps=5)
+    AdapterBank.open(tmp_path / "shared").backup(tmp_path / "alone")
+    train_bank(None, rows, tmp_path / "shared", "user")
+    with patch("peft_loraxs.training.multi_user._MAX_SHARED_ROWS", 0):
+        train_bank(None, rows, tmp_path / "alone", "user")
+    for name, expected in AdapterBank.open(tmp_path / "alone").items():
+        actual = AdapterBank.open(tmp_path / "shared")[name]
+        torch.testing.assert_close(actual.head["statistics"], expected.head["statistics"], atol=2e-3, rtol=2e-3)
 
 
 def test_another_users_labels_change_neither_spelling_nor_minus_one(tmp_path):
