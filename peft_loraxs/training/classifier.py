@@ -68,7 +68,8 @@ class ClassifierObjective(Objective):
                     examples += task.encode_inputs(rows, PredictionOptions())
                     names = {str(row.values["label"]) for row in rows} if len(rows) > 1 else set()
                     examples += _encode_class_names(task, names if 1 < len(names) < len(rows) else ())
-        shared.add_examples(example for example in examples if example["input_ids"])
+        with suppress(RuntimeError):  # such as a lack of memory: each user then computes their own
+            shared.add_examples(example for example in examples if example["input_ids"])
         return shared
 
     def _compute_frozen_features(self, examples: list[Example]) -> Tensor:

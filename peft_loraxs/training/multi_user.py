@@ -14,7 +14,6 @@ from itertools import batched
 from pathlib import Path
 from typing import Literal, cast
 
-import torch
 from transformers import set_seed
 
 from ..bank.bank import AdapterBank, check_name
@@ -242,7 +241,7 @@ class _BankRun:
 
     def _finish_group(self, objectives: dict[str, Objective]) -> Iterator[tuple[str, UpdateResult]]:
         vectors = None
-        with suppress(torch.OutOfMemoryError):  # each user may still fit alone
+        with suppress(RuntimeError):  # such as a lack of memory: each user may still fit alone
             vectors = train_jointly(objectives) if len(objectives) > 1 else None
         for name, objective in objectives.items():
             with self._record_failure(name):

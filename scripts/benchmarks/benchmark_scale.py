@@ -9,6 +9,7 @@ not the imports. Python and the server predict with a loaded model. `reference` 
 import argparse
 import random
 import tempfile
+import time
 import uuid
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -16,16 +17,18 @@ from functools import partial
 from itertools import batched
 from pathlib import Path
 
+import openai
 import torch
 import transformers
 from benchmark_commands import MINILM, QUIET, SMOL, run_command, write_jsonl
 from benchmark_serving import CLIENT_COUNT, SERVE_COMMAND, post_json, start_server
 from measuring import DEVICE, Jobs, Record, read_jsonl, report_result, time_job
-from sentence_transformers import SentenceTransformer
+from sentence_transformers import CrossEncoder, SentenceTransformer
 
-from peft_loraxs.inference import Predictor, evaluate_adapter
-from peft_loraxs.training import train_adapter, train_bank
+from peft_loraxs.inference import Predictor, evaluate_adapter, evaluate_bank
+from peft_loraxs.training import create_bank, merge_classes, train_adapter, train_bank
 
+RERANKER = "cross-encoder/ms-marco-MiniLM-L6-v2"
 FACTORS = (1, 10)
 TOKEN_COUNT = 16
 
@@ -73,19 +76,103 @@ class Features:
         train_adapter(MINILM, self.rows[-500:], teacher := self.create_path(), max_steps=1)
         return self.iter_training(MINILM, 100, lambda row: {"text": row["text"]}, teacher=teacher, num_train_epochs=1)
 
-    def iter_bank_training(self) -> Iterator[tuple[int, Jobs]]:
+    def build_user_rows(self, user_count: int) -> list[Record]:
         """Each user has five rows for each of four intents."""
         by_label: dict[str, list[Record]] = {}
         for row in self.rows:
             by_label.setdefault(row["label"], []).append(row)
+        return [
+            row | {"user": f"user{user}"}
+            for user in range(user_count)
+            for group in random.Random(user).sample(list(by_label.values()), 4)
+            for row in random.Random(user).sample(group, 5)
+        ]
+
+    def iter_bank_reports(self) -> Iterator[tuple[int, Jobs]]:
+        train_bank(MINILM, self.build_user_rows(10 * FACTORS[-1]), bank := self.create_path(), "user")
         for user_count in (10 * factor for factor in FACTORS):
-            rows = [
-                row | {"user": f"user{user}"}
-                for user in range(user_count)
-                for group in random.Random(user).sample(list(by_label.values()), 4)
-                for row in random.Random(user).sample(group, 5)
-            ]
-            path = write_jsonl(self.create_path(".jsonl"), rows)
+            path = write_jsonl(self.create_path(".jsonl"), self.build_user_rows(user_count))
+            flags = "--adapter", bank, "--dataset", path, "--adapter_column", "user"
+            jobs = {
+                "python": partial(evaluate_bank, bank, path, "user"),
+                "command": partial(run_command, "evaluate", *flags),
+            }
+            yield (
+                user_count,
+                jobs | {"predict": partial(run_command, "predict", *flags, "--output_file", self.create_path(".csv"))},
+            )
+
+    def iter_jobs(self) -> Iterator[tuple[int, Jobs]]:
+        """Signups through one worker, and then a merge of two classes for each of those users."""
+        create_bank(MINILM, bank := self.create_path(), "classification")
+        with start_server(
+            [*SERVE_COMMAND, "--adapter", str(bank), "--training_workers", "1", "--api_key", "key"]
+        ) as port:
+            client = openai.OpenAI(base_url=f"http://127.0.0.1:{port}/v1", api_key="key")
+
+            def sign_up(users: dict[str, tuple[Record, ...]]) -> None:
+                for name, rows in users.items():
+                    body = {"training_rows": rows}
+                    job = client.fine_tuning.jobs.create(model=MINILM, suffix=name, training_file=None, extra_body=body)
+                while client.fine_tuning.jobs.retrieve(job.id).finished_at is None:
+                    time.sleep(0.1)
+
+            def merge_over_http(name: str, target: str, source: str) -> None:
+                client.post(
+                    "/bank/classes/merge", body={"model": name, "target": target, "sources": [source]}, cast_to=object
+                )
+
+            def merge_all(
+                merge: Callable[[str, str, str], object], users: dict[str, tuple[Record, ...]], row: int
+            ) -> None:
+                for name, rows in users.items():
+                    merge(name, rows[0]["label"], rows[row]["label"])
+
+            for user_count in (1, *(10 * factor for factor in FACTORS)):  # the first waits for the worker to start
+                users = {uuid.uuid4().hex: rows for rows in batched(self.build_user_rows(user_count), 20)}
+                merges = {"python": partial(merge_classes, bank), "server": merge_over_http}
+                jobs = {
+                    f"merge, {key}": partial(merge_all, x, users, 5 * i) for i, (key, x) in enumerate(merges.items(), 1)
+                }
+                yield user_count, {"signup, server": partial(sign_up, users)} | jobs
+
+    def iter_reranking(self) -> Iterator[tuple[int, Jobs]]:
+        rows = [{"query": "my card", "document": row["text"], "label": "card" in row["label"]} for row in self.rows]
+        bank = self.create_bank(RERANKER, rows[:32], max_steps=2)
+        predictor, reference = Predictor.from_pretrained(bank, name="user"), CrossEncoder(RERANKER, device=DEVICE)
+        with start_server([*SERVE_COMMAND, "--adapter", str(bank)]) as port:
+            for count in (100 * factor for factor in FACTORS):
+                texts, path = (
+                    [row["document"] for row in rows[-count:]],
+                    write_jsonl(self.create_path(".jsonl"), rows[-count:]),
+                )
+                flags = (
+                    "--adapter",
+                    bank,
+                    "--name",
+                    "user",
+                    "--dataset",
+                    path,
+                    "--output_file",
+                    self.create_path(".csv"),
+                )
+                jobs = {
+                    "reference": partial(reference.rank, "my card", texts),
+                    "python": partial(predictor.rank_documents, "my card", texts),
+                }
+                body = {"model": "user", "query": "my card", "documents": texts}
+                yield (
+                    count,
+                    jobs
+                    | {
+                        "command": partial(run_command, "predict", *flags),
+                        "server": partial(post_json, port, "/v1/rerank", body),
+                    },
+                )
+
+    def iter_bank_training(self) -> Iterator[tuple[int, Jobs]]:
+        for user_count in (10 * factor for factor in FACTORS):
+            path = write_jsonl(self.create_path(".jsonl"), self.build_user_rows(user_count))
             command = "train", "--model_name_or_path", MINILM, "--dataset", path, "--adapter_column", "user"
             python = partial(train_bank, MINILM, path, self.create_path(), "user")
             yield (
@@ -163,6 +250,9 @@ FEATURES: dict[str, Callable[[Features], Iterator[tuple[int, Jobs]]]] = {
     "train_feedback": lambda x: x.iter_training(SMOL, 8, convert_to_feedback, num_train_epochs=1),
     "distil": Features.iter_distillation,
     "train_bank": Features.iter_bank_training,
+    "evaluate_bank": Features.iter_bank_reports,
+    "rerank": Features.iter_reranking,
+    "jobs": Features.iter_jobs,
 }
 
 if __name__ == "__main__":

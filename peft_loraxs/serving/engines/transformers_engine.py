@@ -12,8 +12,8 @@ from functools import cached_property
 from typing import cast
 
 import llguidance
+import psutil
 import torch
-from accelerate.utils import get_max_memory
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from transformers import LogitsProcessorList, StoppingCriteriaList
@@ -328,8 +328,9 @@ class TransformersEngine:
 
 
 def _measure_free_memory(device: torch.device) -> int:
-    memory = get_max_memory()
-    return int(memory.get(device.index or 0, memory["cpu"]) if device.type != "cpu" else memory["cpu"])
+    if device.type in ("cuda", "xpu"):
+        return torch.get_device_module(device).mem_get_info(device)[0]
+    return psutil.virtual_memory().available
 
 
 @contextmanager
