@@ -117,10 +117,10 @@ def test_a_rollback_restores_the_head_and_the_classes(location):
 
 def test_keys(bank, location, tmp_path):
     bank.update(ann=build_vector(bank, 1), bob=build_vector(bank, 2))
-    assert bank.check_key("") == (False, None)
+    assert bank.check_key("")[:2] == (False, None)
     keys, replica = [bank.create_key(name) for name in ("ann", "ann", "bob")], AdapterBank.open(location)
     assert [replica.check_key(key).name for key in keys] == ["ann", "ann", "bob"]
-    assert replica.check_key(keys[0][:-64] + keys[2][-64:]) == (True, None)
+    assert replica.check_key(keys[0][:-64] + keys[2][-64:])[:2] == (True, None)
     bank.backup(tmp_path / "copy")
     assert AdapterBank.open(tmp_path / "copy").check_key(keys[0]).name == "ann"
     assert keys[0][-64:].encode() not in (tmp_path / "copy").read_bytes()

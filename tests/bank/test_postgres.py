@@ -81,7 +81,7 @@ def test_banks_of_one_database_are_separate_and_copy_in_both_directions(postgres
     original["ann"] = 2 * original["ann"]
     key = original.create_key("ann")
     other = AdapterBank.create(postgres.build_bank_url(), build_adapted())
-    assert (len(other), other.check_key(key)) == (0, (False, None))
+    assert (len(other), other.check_key(key)[:2]) == (0, (False, None))
     original.backup(tmp_path / "file")
     AdapterBank.open(tmp_path / "file").backup(copy_url := postgres.build_bank_url())
     copy = AdapterBank.open(copy_url)

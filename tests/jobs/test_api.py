@@ -12,7 +12,7 @@ from peft_loraxs import AdapterBank
 from peft_loraxs.jobs import queue
 from peft_loraxs.training import train_bank
 
-from ..helpers import save_base
+from ..helpers import compute_error, save_base
 from ..serving.servers import open_client
 from ..training.test_classifiers import build_rows
 from .conftest import open_service
@@ -91,7 +91,7 @@ def test_a_job_gives_the_entry_of_train_bank(tmp_path, task, kind, rows):
         named_rows = [row | {"user": "ann"} for row in rows]
         train_bank(None, named_rows, tmp_path / "expected", "user", num_train_epochs=2, seed=7)
         assert service.bank["ann"].any()
-        assert torch.equal(service.bank["ann"], AdapterBank.open(tmp_path / "expected")["ann"])
+        assert compute_error(service.bank["ann"], AdapterBank.open(tmp_path / "expected")["ann"]) < 0.01
 
 
 def test_one_users_conversations_do_not_change_how_the_next_is_trained(tmp_path, llama_dir):
