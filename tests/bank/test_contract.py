@@ -130,7 +130,7 @@ def test_keys(bank, location, tmp_path):
     bank.revoke_key(keys[0].split("_")[1])
     del bank["bob"]
     bank["bob"] = build_vector(bank, 3)
-    assert [replica.check_key(key) for key in keys] == [(True, None), (True, "ann"), (True, None)]
+    assert [replica.check_key(key)[:2] for key in keys] == [(True, None), (True, "ann"), (True, None)]
     with pytest.raises(KeyError):
         bank.create_key("nobody")
 
