@@ -64,8 +64,10 @@ def test_a_stalled_worker_cannot_apply_the_job_that_another_has_taken_over(servi
     sign_up(service, "ann")
     service.queue.create_job("ann", training_rows=ROWS[:1])
     stalled = worker.Worker(worker.WorkerOptions(adapter=service.location, lease_seconds=1000))
-    interrupt_update(monkeypatch, lambda: wait_until(service.worker.run_next_job))
+    interrupt_update(monkeypatch, lambda: wait_until(service.worker.leases.claim_job))
     stalled.run_next_job()
+    assert count_rows(service.bank, "ann") == len(ROWS)
+    wait_until(service.worker.run_next_job)
     assert count_rows(service.bank, "ann") == len(ROWS) + 1
 
 

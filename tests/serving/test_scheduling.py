@@ -58,12 +58,13 @@ def run_requests(engine, bank, requests, **sampling):
 def test_a_user_does_not_wait_for_all_prompts_of_another(bank, is_continuous):
     engine = TransformersEngine(Predictor.from_pretrained(bank))
     engine.is_continuous, engine._chunk_tokens = is_continuous, 16
-    _, order = run_requests(engine, bank, [("ann", 64, 1)] * 10 + [("bob", 40, 1)])
-    assert order.index(10) <= 1
+    bank.update(dict.fromkeys("wxyz", bank["ann"]))
+    _, order = run_requests(engine, bank, [(name, 64, 1) for name in "wxyz" * 4] + [("bob", 40, 1)])
+    assert order.index(16) <= 4
 
 
 def test_requests_wait_for_the_budget_and_get_the_same_tokens(bank):
-    predictor, requests = Predictor.from_pretrained(bank), [("ann", 20, 60)] * 5 + [("bob", 30, 60)]
+    predictor, requests = Predictor.from_pretrained(bank), [("ann", 20, 60)] * 5 + [("bob", 30, 60)] * 2
     expected, _ = run_requests(TransformersEngine(predictor), bank, requests)
     batch_sizes = []
     predictor.task.root.register_forward_hook(lambda _, inputs, output: batch_sizes.append(len(output.logits)))
